@@ -1,0 +1,50 @@
+"""Sparse attention operators with one meaning on every chip."""
+
+from sieveops import backends as _builtin
+from sieveops._batch import Batch
+from sieveops._cache import PagedCache
+from sieveops._preferred import preferred_formats
+from sieveops._version import __version__
+from sieveops.dispatch import register_plugin as _register_plugin
+from sieveops.dispatch._interface import UnsupportedError
+from sieveops.dispatch._overrides import use_backend
+from sieveops.dispatch._selection import reload_env
+from sieveops.ops import (
+    explain,
+    gather,
+    indexer_logits,
+    indexer_topk,
+    merge_partials,
+    merge_topk,
+    quantize_query,
+    sparse_attention,
+    store,
+    to_slots,
+    topk,
+    window_indices,
+)
+
+for _plugin in _builtin.PLUGINS:
+    _register_plugin(_plugin)
+
+__all__ = [
+    "Batch",
+    "PagedCache",
+    "UnsupportedError",
+    "__version__",
+    "explain",
+    "gather",
+    "indexer_logits",
+    "indexer_topk",
+    "merge_partials",
+    "merge_topk",
+    "preferred_formats",
+    "quantize_query",
+    "reload_env",
+    "sparse_attention",
+    "store",
+    "to_slots",
+    "topk",
+    "use_backend",
+    "window_indices",
+]

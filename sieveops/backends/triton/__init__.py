@@ -1,0 +1,3 @@
+from sieveops.dispatch import Backend
+
+BACKENDS: list[Backend] = []

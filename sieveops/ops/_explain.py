@@ -1,0 +1,27 @@
+"""`explain`: says who would run a call."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from sieveops.dispatch import Explanation
+from sieveops.dispatch._hardware import probe
+from sieveops.dispatch._selection import resolve
+from sieveops.ops._op import BY_NAME
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which backend would run `op(*args, **kwargs)`, and why the others would not. It runs nothing.
+
+    The result has `.backend` and `.candidates`, and prints as a table.
+    """
+    name = getattr(op, "__name__", "")
+    if name not in BY_NAME or not op.__module__.startswith("sieveops.ops."):
+        raise TypeError(f"op must be one of the op functions, such as sieveops.topk, got {op!r}")
+    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound.apply_defaults()
+    backend = bound.arguments.pop("backend")
+    contract = BY_NAME[name]
+    call = contract.call_type(**bound.arguments)
+    hardware = probe(contract.check(call).device)
+    return resolve(contract.describe(call, hardware), backend, contract.parts)

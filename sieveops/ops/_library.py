@@ -1,0 +1,93 @@
+"""Registers an op with `torch.library`, deriving its schema from the call record.
+
+Every registered op writes into results that the Python wrapper allocates, and returns nothing: one form then serves
+calls with and without `out=`. Exported programs store these schemas, so a new field goes last and has a default.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sieveops._batch import Batch
+from sieveops._cache import PagedCache
+from sieveops._formats import E4M3
+
+_LIBRARY = torch.library.Library("sieveops", "DEF")
+_SCALARS = {int: "SymInt", float: "float", bool: "bool", torch.dtype: "ScalarType"}
+# opcheck cannot compare fp8 tensors, so these arguments, which are never uint8 otherwise, travel as bytes.
+_MAY_BE_FP8 = ("q", "out")
+
+
+class LibraryOp:
+    def __init__(self, name: str, call_type: Any, run: Callable[[Any, str | None], None]) -> None:
+        fields = dataclasses.fields(call_type)
+        self._fields = tuple((field.name, _kind(field.type)) for field in fields)
+        arguments = ", ".join(_schema(field, index) for index, field in enumerate(fields))
+        _LIBRARY.define(f"{name}(str? backend, {arguments}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
+
+        def implementation(backend: str | None, *flat: Any) -> None:
+            values = iter(flat)
+            run(call_type(*(_unflatten(field, kind, values) for field, kind in self._fields)), backend)
+
+        _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"sieveops::{name}", lambda *_: None, lib=_LIBRARY)
+        self._op = getattr(torch.ops.sieveops, name).default
+
+    def __call__(self, call: Any, backend: str | None) -> None:
+        flat: list[Any] = []
+        for field, kind in self._fields:
+            flat += _flatten(kind, getattr(call, field))
+        self._op(backend, *flat)
+
+
+def _kind(annotation: Any) -> str:
+    options = getattr(annotation, "__args__", (annotation,))
+    return "cache" if PagedCache in options else "batch" if Batch in options else "plain"
+
+
+def _schema(field: dataclasses.Field[Any], index: int) -> str:
+    name, kind = field.name, _kind(field.type)
+    tensor = f"Tensor(a{index}!)" if field.metadata.get("written") else "Tensor"
+    if kind == "cache":
+        return f"{tensor}[] {name}_planes, str {name}_format, int {name}_page_size"
+    if kind == "batch":
+        tensors = ", ".join(f"Tensor? {name}_{part}" for part in ("lengths", "block_table", "cu_seqlens_q", "starts"))
+        return f"{tensors}, SymInt? {name}_max_length, int? {name}_causal_ratio"
+    if field.type in _SCALARS:
+        return f"{_SCALARS[field.type]} {name}"
+    return f"{tensor}{'' if field.type is Tensor else '?'} {name}"
+
+
+def _as_bytes(value: Any) -> Any:
+    return value.view(torch.uint8) if isinstance(value, Tensor) and value.dtype == E4M3 else value
+
+
+def _flatten(kind: str, value: Any) -> list[Any]:
+    if kind == "cache":
+        if value is None:
+            return [[], "", 0]
+        return [[_as_bytes(plane) for plane in value.planes], value.format, value.page_size]
+    if kind == "batch":
+        if value is None:
+            return [None] * 6
+        ratio = value.compress_ratio if value.is_causal else None
+        return [value.lengths, value.block_table, value.cu_seqlens_q, value.starts, value.max_length, ratio]
+    return [_as_bytes(value)]
+
+
+def _unflatten(name: str, kind: str, values: Iterator[Any]) -> Any:
+    if kind == "cache":
+        planes, format, page_size = (next(values) for _ in range(3))
+        return PagedCache(format, *planes, page_size=page_size) if planes else None
+    if kind == "batch":
+        lengths, table, bounds, starts, max_length, ratio = (next(values) for _ in range(6))
+        if ratio is not None:
+            return Batch.causal(lengths, table, cu_seqlens_q=bounds, compress_ratio=ratio, max_length=max_length)
+        if lengths is None:
+            return None
+        return Batch(lengths, table, cu_seqlens_q=bounds, starts=starts, max_length=max_length)
+    value = next(values)
+    return value.view(E4M3) if name in _MAY_BE_FP8 and value.dtype == torch.uint8 else value

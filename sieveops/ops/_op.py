@@ -1,0 +1,112 @@
+"""The path that every op call takes: check, select, allocate, run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from sieveops._batch import Batch
+from sieveops._cache import PagedCache
+from sieveops.dispatch._hardware import Hardware, probe
+from sieveops.dispatch._interface import CacheTraits, Combination
+from sieveops.dispatch._selection import select
+from sieveops.ops._library import LibraryOp
+
+Call = TypeVar("Call")
+NO_FEATURES: frozenset[str] = frozenset()
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+BY_NAME: dict[str, "Op[Any]"] = {}
+
+
+class Op(Generic[Call]):
+    """One op's contract. Its call record has a field for each argument of the public function, and for each result."""
+
+    name: str
+    call_type: type[Call]
+    parts: Callable[[Combination], Sequence[Combination]] | None = None
+
+    def __init__(self) -> None:
+        self._library_op = LibraryOp(self.name, self.call_type, self._check_and_run)
+        BY_NAME[self.name] = self
+
+    def check(self, call: Call) -> Tensor:
+        """Raises on a bad argument, resolves defaults, and returns the main input. It launches nothing."""
+        raise NotImplementedError
+
+    def describe(self, call: Call, hardware: Hardware) -> Combination:
+        raise NotImplementedError
+
+    def allocate(self, call: Call) -> None:
+        """The shape function: allocates the results that the caller did not pass."""
+        raise NotImplementedError
+
+    def normalize(self, call: Call) -> None:
+        """Brings the inputs into the form that backends are promised."""
+        raise NotImplementedError
+
+    def is_empty(self, call: Any) -> bool:
+        return bool(call.out.numel() == 0)
+
+    def compose(self, call: Call, backend: str | None) -> None:
+        """The composite form, for an op that has `parts`."""
+        raise NotImplementedError
+
+    def __call__(self, call: Call, backend: str | None) -> None:
+        main = self.check(call)
+        # Entering torch.ops costs more than a launch, so only tracers take that path.
+        if (
+            torch.compiler.is_compiling()
+            or type(main) not in _PLAIN_TENSORS
+            or torch._C._len_torch_dispatch_stack()
+            or main.is_meta
+        ):
+            self.allocate(call)
+            self._library_op(call, backend)
+        else:
+            self.run(call, backend, main.device)
+
+    def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> None:
+        """Runs a checked call, perhaps as a part of the op named `composite`."""
+        hardware = probe(device)
+        if hardware.device_type == "cuda" and device.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.run(call, backend, device, composite)
+        kernel = select(self.describe(call, hardware), backend, self.parts, composite)
+        given = getattr(call, "out", None)
+        staged = given is not None and given.stride(-1) != 1 and not given.is_contiguous()
+        if staged:
+            call.out = None
+        self.allocate(call)
+        if not self.is_empty(call):
+            self.normalize(call)
+            if kernel is None:
+                self.compose(call, backend)
+            else:
+                kernel(call)
+        if given is not None and staged:
+            call.out = given.copy_(call.out)
+
+    def _check_and_run(self, call: Call, backend: str | None) -> None:
+        with torch.no_grad():
+            self.run(call, backend, self.check(call).device)
+
+
+def cache_traits(cache: PagedCache, batch: Batch | None = None) -> CacheTraits:
+    addressing = "slots" if batch is None else "packed" if batch.block_table is None else "paged"
+    return CacheTraits(cache.format, cache.dim, cache.page_size, cache._alignment, cache._packing, addressing)
+
+
+def size_class(num_rows: int) -> str:
+    return "few" if num_rows <= 16 else "some" if num_rows <= 512 else "many"
+
+
+def rows_per_request(batch: Batch | None, num_rows: int) -> int:
+    if batch is None or batch.cu_seqlens_q is not None or num_rows == 0:
+        return 0
+    return min(num_rows // batch.num_requests, 32)
+
+
+def is_plain_causal(batch: Batch | None) -> bool:
+    return batch is not None and batch.is_causal and batch.compress_ratio == 1
