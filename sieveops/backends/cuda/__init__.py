@@ -1,3 +1,6 @@
+"""Backends made of CUDA C++, compiled by NVRTC."""
+
+from sieveops.backends.cuda.sm90 import Sm90Backend
 from sieveops.dispatch import Backend
 
-BACKENDS: list[Backend] = []
+BACKENDS: list[Backend] = [Sm90Backend()]
