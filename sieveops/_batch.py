@@ -100,7 +100,8 @@ class Batch:
         """What ops clamp every length to. In a packed cache a position is also unseen when its slot lies outside."""
         if self.block_table is None:
             return self.width(cache)
-        return min(self.width(cache), self._capacity(cache), check.INT32_MAX)
+        bound = check.INT32_MAX if self.max_length is None else self.max_length
+        return min(bound, self.block_table.shape[1] * cache.page_size)
 
     def row_lengths(self, num_rows: int) -> Tensor:
         """Each row's length as int32 `[num_rows]`: 0 for padding rows, and at most `max_length` if that was given."""

@@ -91,6 +91,11 @@ class PagedCache:
     def _packing(self) -> str:
         return packing_of(self._pages)
 
+    @cached_property
+    def _signature(self) -> str:
+        """All that an op's checks and selection read of this cache. A string keeps its hash."""
+        return f"{self!r} {self._alignment} {self._packing}"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(PagedCache, page_size=self.page_size), (self.format, *self.planes)
 

@@ -17,13 +17,21 @@ _MAX_CHOICES = 1 << 14
 _log = logging.getLogger("sieveops")
 _choices: dict[tuple[Any, ...], Kernel | None] = {}
 _warned: set[tuple[str, str]] = set()
-_registry.on_change.append(_choices.clear)
+plans: dict[Any, Any] = {}  # the ops' memory of whole calls, which must go when the choices behind it do
+
+
+def _forget_choices() -> None:
+    _choices.clear()
+    plans.clear()
+
+
+_registry.on_change.append(_forget_choices)
 
 
 def reload_env() -> None:
     """Reads the `SIEVEOPS_` variables again, and forgets every cached choice of backend."""
     read_environment()
-    _choices.clear()
+    _forget_choices()
 
 
 def select(

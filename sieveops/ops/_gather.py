@@ -9,6 +9,7 @@ from sieveops import _checks as check
 from sieveops._cache import PagedCache, check_cache
 from sieveops._tensors import unit_stride
 from sieveops.dispatch import Combination, GatherCall, Hardware
+from sieveops.dispatch._selection import Kernel
 from sieveops.ops._op import Op, cache_traits, size_class
 
 
@@ -53,7 +54,7 @@ class _Gather(Op[GatherCall]):
     def normalize(self, call: GatherCall) -> None:
         call.slots = unit_stride(call.slots)
 
-    def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> None:
+    def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
         if call.slots.dim() == 1:
             return super().run(call, backend, device, composite)
         self.allocate(call)
@@ -64,6 +65,7 @@ class _Gather(Op[GatherCall]):
         super().run(flat, backend, device, composite)
         if not in_place:
             call.out.copy_(flat.out.view(call.out.shape))
+        return None
 
 
 GATHER = _Gather()

@@ -24,7 +24,7 @@ _MAY_BE_FP8 = ("q", "out")
 class LibraryOp:
     def __init__(self, name: str, call_type: Any, run: Callable[[Any, str | None], None]) -> None:
         fields = dataclasses.fields(call_type)
-        self._fields = tuple((field.name, _kind(field.type)) for field in fields)
+        self._fields = tuple((field.name, kind_of(field.type)) for field in fields)
         arguments = ", ".join(_schema(field, index) for index, field in enumerate(fields))
         _LIBRARY.define(f"{name}(str? backend, {arguments}) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
 
@@ -43,20 +43,23 @@ class LibraryOp:
         self._op(backend, *flat)
 
 
-def _kind(annotation: Any) -> str:
+def kind_of(annotation: Any) -> str:
+    """What a field of a call record holds: a "scalar", "tensor", "cache" or "batch"."""
+    if annotation in _SCALARS:
+        return "scalar"
     options = getattr(annotation, "__args__", (annotation,))
-    return "cache" if PagedCache in options else "batch" if Batch in options else "plain"
+    return "cache" if PagedCache in options else "batch" if Batch in options else "tensor"
 
 
 def _schema(field: dataclasses.Field[Any], index: int) -> str:
-    name, kind = field.name, _kind(field.type)
+    name, kind = field.name, kind_of(field.type)
     tensor = f"Tensor(a{index}!)" if field.metadata.get("written") else "Tensor"
     if kind == "cache":
         return f"{tensor}[] {name}_planes, str {name}_format, int {name}_page_size"
     if kind == "batch":
         tensors = ", ".join(f"Tensor? {name}_{part}" for part in ("lengths", "block_table", "cu_seqlens_q", "starts"))
         return f"{tensors}, SymInt? {name}_max_length, int? {name}_causal_ratio"
-    if field.type in _SCALARS:
+    if kind == "scalar":
         return f"{_SCALARS[field.type]} {name}"
     return f"{tensor}{'' if field.type is Tensor else '?'} {name}"
 

@@ -1,7 +1,7 @@
 """The path that every op call takes: check, select, allocate, run."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,14 +10,23 @@ from sieveops._batch import Batch
 from sieveops._cache import PagedCache
 from sieveops.dispatch._hardware import Hardware, probe
 from sieveops.dispatch._interface import CacheTraits, Combination
-from sieveops.dispatch._selection import select
+from sieveops.dispatch._overrides import scoped
+from sieveops.dispatch._selection import Kernel, plans, select
 from sieveops.ops._library import LibraryOp
+from sieveops.ops._signature import Signature
 
 Call = TypeVar("Call")
 NO_FEATURES: frozenset[str] = frozenset()
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_MAX_PLANS = 1 << 12
 
 BY_NAME: dict[str, "Op[Any]"] = {}
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    resolved: tuple[tuple[str, Any], ...]  # the scalars that `check` converted or gave a default
+    cuda_index: int | None
 
 
 class Op(Generic[Call]):
@@ -28,7 +37,8 @@ class Op(Generic[Call]):
     parts: Callable[[Combination], Sequence[Combination]] | None = None
 
     def __init__(self) -> None:
-        self._library_op = LibraryOp(self.name, self.call_type, self._check_and_run)
+        self._library_op = LibraryOp(self.name, self.call_type, self._run_registered)
+        self._signature = Signature(self.call_type)
         BY_NAME[self.name] = self
 
     def check(self, call: Call) -> Tensor:
@@ -54,21 +64,52 @@ class Op(Generic[Call]):
         raise NotImplementedError
 
     def __call__(self, call: Call, backend: str | None) -> None:
-        main = self.check(call)
         # Entering torch.ops costs more than a launch, so only tracers take that path.
-        if (
-            torch.compiler.is_compiling()
-            or type(main) not in _PLAIN_TENSORS
-            or torch._C._len_torch_dispatch_stack()
-            or main.is_meta
-        ):
-            self.allocate(call)
-            self._library_op(call, backend)
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            self.check(call)
+            self._trace(call, backend)
         else:
-            self.run(call, backend, main.device)
+            self._run_eagerly(call, backend)
 
-    def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> None:
-        """Runs a checked call, perhaps as a part of the op named `composite`."""
+    def _trace(self, call: Call, backend: str | None) -> None:
+        self.allocate(call)
+        self._library_op(call, backend)
+
+    def _run_eagerly(self, call: Call, backend: str | None, *, traceable: bool = True) -> None:
+        """Checks and selection take longer than a launch too, so a call like an earlier one follows its plan."""
+        try:
+            key = (self, backend, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
+            plan = plans.get(key)
+        except (AttributeError, TypeError):
+            key = plan = None
+        if plan is not None and (plan.cuda_index is None or plan.cuda_index == torch._C._cuda_getDevice()):
+            for name, value in plan.resolved:
+                setattr(call, name, value)
+            self.allocate(call)
+            plan.kernel(call)
+            return
+
+        objects, scalars = self._signature.objects(call), self._signature.scalars(call)
+        main = self.check(call)
+        if traceable and (type(main) not in _PLAIN_TENSORS or main.is_meta):
+            self._trace(call, backend)
+            return
+        changes = zip(self._signature.scalar_names, scalars, self._signature.scalars(call), strict=True)
+        resolved = tuple((name, new) for name, old, new in changes if old is not new)
+        kernel = self.run(call, backend, main.device)
+        as_given = all(
+            old is None or old is new for old, new in zip(objects, self._signature.objects(call), strict=True)
+        )
+        if key is not None and kernel is not None and as_given:
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            plans[key] = _Plan(kernel, resolved, main.device.index if main.is_cuda else None)
+
+    def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
+        """Runs a checked call, perhaps as a part of the op named `composite`.
+
+        Returns the backend's method if that alone filled the results.
+        """
         hardware = probe(device)
         if hardware.device_type == "cuda" and device.index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
@@ -79,7 +120,8 @@ class Op(Generic[Call]):
         if staged:
             call.out = None
         self.allocate(call)
-        if not self.is_empty(call):
+        empty = self.is_empty(call)
+        if not empty:
             self.normalize(call)
             if kernel is None:
                 self.compose(call, backend)
@@ -87,10 +129,11 @@ class Op(Generic[Call]):
                 kernel(call)
         if given is not None and staged:
             call.out = given.copy_(call.out)
+        return None if empty or staged else kernel
 
-    def _check_and_run(self, call: Call, backend: str | None) -> None:
+    def _run_registered(self, call: Call, backend: str | None) -> None:
         with torch.no_grad():
-            self.run(call, backend, self.check(call).device)
+            self._run_eagerly(call, backend, traceable=False)
 
 
 def cache_traits(cache: PagedCache, batch: Batch | None = None) -> CacheTraits:

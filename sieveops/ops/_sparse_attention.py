@@ -186,11 +186,11 @@ class _SparseAttention(Op[SparseAttentionCall]):
     def allocate(self, call: SparseAttentionCall) -> None:
         rows, heads, _ = call.q.shape
         if call.out is None:
-            call.out = call.q.new_empty((rows, heads, call.value_dim))
+            call.out = call.q.new_empty(rows, heads, call.value_dim)
         if call.return_lse and call.out_lse is None:
-            call.out_lse = call.q.new_empty((rows, heads), dtype=torch.float32)
+            call.out_lse = call.q.new_empty(rows, heads, dtype=torch.float32)
         if call.return_max and call.out_max is None:
-            call.out_max = call.q.new_empty((rows, heads), dtype=torch.float32)
+            call.out_max = call.q.new_empty(rows, heads, dtype=torch.float32)
 
     def normalize(self, call: SparseAttentionCall) -> None:
         call.q = unit_stride(call.q)

@@ -39,9 +39,9 @@ def topk(
 
 def allocate_picks(call: TopkCall | IndexerTopkCall, main: Tensor) -> None:
     if call.out is None:
-        call.out = main.new_empty((main.shape[0], call.k), dtype=torch.int32)
+        call.out = main.new_empty(main.shape[0], call.k, dtype=torch.int32)
     if call.return_scores and call.out_scores is None:
-        call.out_scores = main.new_empty((main.shape[0], call.k), dtype=torch.float32)
+        call.out_scores = main.new_empty(main.shape[0], call.k, dtype=torch.float32)
 
 
 class _Topk(Op[TopkCall]):
