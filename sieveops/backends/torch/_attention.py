@@ -75,11 +75,11 @@ def _attend(call: SparseAttentionCall, sources: list[_Keys], rows: slice) -> Non
             keys = keys.to(dtype)
             scores = torch.bmm(q, keys.mT).mul_(call.scale).masked_fill_(~seen[:, None], -torch.inf)
             previous, peak = peak, torch.maximum(peak, scores.amax(2, keepdim=True))
-            shift = _zero_if_empty(peak)
+            shift = zero_if_empty(peak)
             decay, probabilities = (previous - shift).exp_(), scores.sub_(shift).exp_()
             total.mul_(decay).add_(probabilities.sum(2, keepdim=True))
             weighted.mul_(decay).baddbmm_(probabilities, keys[..., : call.value_dim])
-    call.out[rows], lse = _finish(weighted, total, peak, call.sink)
+    call.out[rows], lse = finish(weighted, total, peak, call.sink)
     if call.out_lse is not None:
         call.out_lse[rows] = lse
     if call.out_max is not None:
@@ -97,16 +97,16 @@ def merge_partials(call: MergePartialsCall) -> None:
         present = lses.isfinite()
         lses = torch.where(present, lses, -torch.inf)
         peak = lses.amax(0)
-        shares = (lses - _zero_if_empty(peak)).exp_()
+        shares = (lses - zero_if_empty(peak)).exp_()
         weighted = (call.outs[:, rows] * shares).masked_fill_(~present, 0).sum(0)
-        call.out[rows], call.out_lse[rows] = _finish(weighted, shares.sum(0), peak, call.sink)
+        call.out[rows], call.out_lse[rows] = finish(weighted, shares.sum(0), peak, call.sink)
 
 
-def _zero_if_empty(peak: Tensor) -> Tensor:
+def zero_if_empty(peak: Tensor) -> Tensor:
     return peak.masked_fill(peak == -torch.inf, 0)
 
 
-def _finish(weighted: Tensor, total: Tensor, peak: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
+def finish(weighted: Tensor, total: Tensor, peak: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
     """The output and lse, from sums of `exp(score - peak)` with and without the values."""
     lse, divisor = peak + total.log(), total
     if sink is not None:

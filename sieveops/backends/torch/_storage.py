@@ -1,7 +1,7 @@
 """Reads and writes cache rows: `store`, `gather` and `quantize_query`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def _locate(field: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     return field.as_strided((span // unit, unit), (unit, 1)), (firsts[..., None] + pieces).view(-1)
 
 
-def _read_field(field: Tensor | None, slots: Tensor) -> Tensor:
+def read_field(field: Tensor | None, slots: Tensor) -> Tensor:
     assert field is not None
     memory, pieces = _locate(field, slots)
     return memory.index_select(0, pieces).view(*slots.shape, field.shape[2])
@@ -42,14 +42,14 @@ def read_factored(cache: PagedCache, slots: Tensor, width: int) -> tuple[Tensor,
     The slots must lie inside the cache.
     """
     layout, fields = cache.layout, cache.fields
-    values = _codec.decode(_read_field(fields.values, slots), layout.values.dtype)
+    values = _codec.decode(read_field(fields.values, slots), layout.values.dtype)
     if layout.scales:
-        scales = _codec.decode(_read_field(fields.scales, slots), layout.scales.dtype)
+        scales = _codec.decode(read_field(fields.scales, slots), layout.scales.dtype)
         if layout.group == width:
             return values, scales
         values.unflatten(-1, (-1, layout.group)).mul_(scales[..., None])
     if layout.rope and width > layout.values.count:
-        values = torch.cat((values, _codec.decode(_read_field(fields.rope, slots), layout.rope.dtype)), -1)
+        values = torch.cat((values, _codec.decode(read_field(fields.rope, slots), layout.rope.dtype)), -1)
     return values, None
 
 
@@ -76,7 +76,11 @@ def gather(call: GatherCall) -> None:
         call.out[rows] = read_rows(cache, slots, inside(slots, cache), cache.dim)
 
 
-def store(call: StoreCall) -> None:
+def _put_rows(memory: Tensor, pieces: Tensor, updates: Tensor) -> None:
+    memory.index_put_((pieces,), updates)
+
+
+def store(call: StoreCall, put_rows: Callable[[Tensor, Tensor, Tensor], None] = _put_rows) -> None:
     cache = call.cache
     for rows in _device.runs(len(call.slots), _device.fitting(cache.dim * BYTES_PER_ELEMENT, cache.device)):
         values = call.values[rows] if call.rope is None else torch.cat((call.values[rows], call.rope[rows]), 1)
@@ -90,9 +94,9 @@ def store(call: StoreCall) -> None:
         slots = torch.where(any_kept, slots[sources], 0)
         for field, elements in _encode_rows(cache, values[sources]):
             assert field is not None
-            elements = torch.where(any_kept, elements.contiguous().view(field.dtype), _read_field(field, slots[:1]))
+            elements = torch.where(any_kept, elements.contiguous().view(field.dtype), read_field(field, slots[:1]))
             memory, pieces = _locate(field, slots)
-            memory.index_put_((pieces,), elements.view(len(pieces), -1))
+            put_rows(memory, pieces, elements.view(len(pieces), -1))
 
 
 def _encode_rows(cache: PagedCache, rows: Tensor) -> Iterator[tuple[Tensor | None, Tensor]]:
