@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from sieveops.dispatch import Explanation
+from sieveops.dispatch import Explanation, Hardware
 from sieveops.dispatch._hardware import probe
 from sieveops.dispatch._selection import resolve
 from sieveops.ops._op import BY_NAME
@@ -15,6 +15,13 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     The result has `.backend` and `.candidates`, and prints as a table.
     """
+    return explain_on(None, op, args, kwargs)
+
+
+def explain_on(
+    hardware: Hardware | None, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Explanation:
+    """`explain` as if the tensors were on that chip; with None, on their own."""
     name = getattr(op, "__name__", "")
     if name not in BY_NAME or not op.__module__.startswith("sieveops.ops."):
         raise TypeError(f"op must be one of the op functions, such as sieveops.topk, got {op!r}")
@@ -23,5 +30,5 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     backend = bound.arguments.pop("backend")
     contract = BY_NAME[name]
     call = contract.call_type(**bound.arguments)
-    hardware = probe(contract.check(call).device)
-    return resolve(contract.describe(call, hardware), backend, contract.parts)
+    device = contract.check(call).device
+    return resolve(contract.describe(call, hardware or probe(device)), backend, contract.parts)
