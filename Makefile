@@ -1,0 +1,51 @@
+# Each target makes its own environment in $(VENV). `make test VENV=` uses $(PYTHON) as it is instead.
+PYTHON ?= python3
+VENV ?= .venv-dev
+# Arguments for pytest, such as ARGS="tests/core -x".
+ARGS ?=
+
+ifeq ($(VENV),)
+RUN := $(PYTHON)
+else
+RUN := $(abspath $(VENV))/bin/python
+RUNTIME := $(VENV)/.runtime-installed
+DEV := $(VENV)/.dev-installed
+endif
+PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-full test-install test-oldest-transformers lint clean
+
+demo: $(RUNTIME)
+	"$(RUN)" -m sieveops demo
+
+test: $(DEV)
+	$(PYTEST) $(ARGS)
+
+test-full: $(DEV) test-install test-oldest-transformers
+	$(PYTEST) -m "" $(ARGS)
+
+test-install: $(DEV)
+	ci/test-install "$(RUN)"
+
+test-oldest-transformers: $(DEV)
+	ci/test-oldest-transformers "$(RUN)"
+
+lint: $(DEV)
+	"$(RUN)" -m ruff check
+	"$(RUN)" -m ruff format --check
+	"$(RUN)" -m mypy
+
+clean:
+	rm -rf .venv-dev build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+ifneq ($(VENV),)
+$(RUNTIME): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sieveops needs Python 3.11 or later: set PYTHON")'
+	test -x "$(RUN)" || $(PYTHON) -m venv "$(VENV)"
+	"$(RUN)" -m pip install --quiet --no-compile -c constraints.txt -e .
+	touch $@
+
+$(DEV): $(RUNTIME)
+	"$(RUN)" -m pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	touch $@
+endif
