@@ -92,9 +92,13 @@ class PagedCache:
         return packing_of(self._pages)
 
     @cached_property
+    def _page_stride(self) -> int:
+        return self._pages[0].stride(0) * self._pages[0].itemsize
+
+    @cached_property
     def _signature(self) -> str:
         """All that an op's checks and selection read of this cache. A string keeps its hash."""
-        return f"{self!r} {self._alignment} {self._packing}"
+        return f"{self!r} {self._alignment} {self._packing} {self._page_stride}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(PagedCache, page_size=self.page_size), (self.format, *self.planes)

@@ -36,6 +36,7 @@ class CacheTraits(NamedTuple):
             are not adjacent.
         packing: "cache" if every plane is contiguous, "pages" if each page is, else "strided".
         addressing: "slots" with no `Batch`, "paged" with a block table, else "packed".
+        page_stride: the bytes from one page of the first plane to the next.
     """
 
     format: str
@@ -44,6 +45,7 @@ class CacheTraits(NamedTuple):
     alignment: int = 16
     packing: str = "cache"
     addressing: str = "slots"
+    page_stride: int = 0
 
 
 class Combination(NamedTuple):

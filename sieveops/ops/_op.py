@@ -138,7 +138,8 @@ class Op(Generic[Call]):
 
 def cache_traits(cache: PagedCache, batch: Batch | None = None) -> CacheTraits:
     addressing = "slots" if batch is None else "packed" if batch.block_table is None else "paged"
-    return CacheTraits(cache.format, cache.dim, cache.page_size, cache._alignment, cache._packing, addressing)
+    layout = (cache._alignment, cache._packing, addressing, cache._page_stride)
+    return CacheTraits(cache.format, cache.dim, cache.page_size, *layout)
 
 
 def size_class(num_rows: int) -> str:
