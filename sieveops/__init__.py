@@ -1,6 +1,7 @@
 """Sparse attention operators with one meaning on every chip."""
 
 from sieveops import backends as _builtin
+from sieveops import dcp, speculative
 from sieveops._batch import Batch
 from sieveops._cache import PagedCache
 from sieveops._preferred import preferred_formats
@@ -32,6 +33,7 @@ __all__ = [
     "PagedCache",
     "UnsupportedError",
     "__version__",
+    "dcp",
     "explain",
     "gather",
     "indexer_logits",
@@ -42,6 +44,7 @@ __all__ = [
     "quantize_query",
     "reload_env",
     "sparse_attention",
+    "speculative",
     "store",
     "to_slots",
     "topk",
