@@ -1,0 +1,104 @@
+"""Finds out which of torch_npu's ops can run here, and brings tensors into the form that they take."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ATTENTION = "npu_sparse_flash_attention"
+QUANTIZED_ATTENTION = "npu_kv_quant_sparse_flash_attention"
+INDEXER = "npu_lightning_indexer"
+QUANTIZED_INDEXER = "npu_quant_lightning_indexer"
+MERGE = "npu_attention_update"
+SCATTER = "npu_scatter_nd_update_"
+
+# The CANN kernel behind each op, and the arguments that we need its schema to have.
+_NEEDS = {
+    ATTENTION: ("aclnnSparseFlashAttention", {"attention_mode", "return_softmax_lse"}),
+    QUANTIZED_ATTENTION: ("aclnnKvQuantSparseFlashAttention", {"attention_mode", "quant_scale_repo_mode"}),
+    INDEXER: ("aclnnLightningIndexer", {"sparse_count", "return_value"}),
+    QUANTIZED_INDEXER: ("aclnnQuantLightningIndexer", {"sparse_count"}),
+    MERGE: ("aclnnAttentionUpdate", set()),
+    SCATTER: ("aclnnScatterNdUpdate", set()),
+}
+_SINKS_KERNEL = "aclnnSparseFlashAttentionV2"
+_SET_UP_CANN = "install the CANN toolkit and ops package that match torch_npu, and source CANN's set_env.sh"
+
+
+def op(name: str) -> Any:
+    return getattr(torch.ops.npu, name).default
+
+
+@cache
+def obstacle(name: str) -> str | None:
+    """Why an op cannot run on this machine and what to do about it, or None."""
+    try:
+        import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            return 'torch_npu is not installed: run pip install ".[ascend]" in the sieveops checkout'
+        return f"torch_npu failed to load ({error}): {_SET_UP_CANN}"
+    kernel, arguments = _NEEDS[name]
+    if not hasattr(torch.ops.npu, name):
+        return f"this torch_npu has no {name}: upgrade it to 2.9.0 or later"
+    if missing := arguments - _argument_names(name):
+        return f"this torch_npu's {name} lacks {', '.join(sorted(missing))}: upgrade it to 2.9.0 or later"
+    if not has_kernel(kernel):
+        return f"CANN is missing or too old, as no libopapi library has {kernel}: {_SET_UP_CANN}"
+    return None
+
+
+@cache
+def takes_sinks() -> bool:
+    """Read from the schema, since torch_npu's features do not follow its version numbers."""
+    return "sinks" in _argument_names(ATTENTION) and has_kernel(_SINKS_KERNEL)
+
+
+def _argument_names(name: str) -> set[str]:
+    return {argument.name for argument in op(name)._schema.arguments}
+
+
+def has_kernel(kernel: str) -> bool:
+    """With an old CANN an op is registered and fails only when called, so look where torch_npu will."""
+    for library in _kernel_libraries():
+        try:
+            if hasattr(ctypes.CDLL(str(library), os.RTLD_LAZY), kernel):
+                return True
+        except OSError:
+            continue
+    return False
+
+
+def _kernel_libraries() -> Iterator[Path]:
+    yield Path("libopapi.so")
+    if home := os.environ.get("ASCEND_HOME_PATH"):
+        yield from sorted(Path(home, "lib64").glob("libopapi_*.so"))
+    if packages := os.environ.get("ASCEND_OPP_PATH"):
+        yield from sorted(Path(packages, "vendors").glob("*/op_api/lib/libcust_opapi.so"))
+    for package in filter(None, os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":")):
+        yield Path(package, "op_api/lib/libcust_opapi.so")
+
+
+def pad_heads(tensor: Tensor, allowed: tuple[int, ...]) -> Tensor:
+    """`[T, H, ...]` made contiguous, with zero heads up to the next allowed count."""
+    heads = tensor.shape[1]
+    missing = next(count for count in allowed if count >= heads) - heads
+    if missing == 0:
+        return tensor.contiguous()
+    return torch.cat((tensor, tensor.new_zeros((len(tensor), missing, *tensor.shape[2:]))), 1)
+
+
+def valid_first(valid: Tensor) -> Tensor:
+    """The columns of each row of `valid`, the true ones first and in order. An NPU sorts only floats fast."""
+    return (~valid).float().sort(dim=1, stable=True).indices
+
+
+def count_from_one(count: int, device: torch.device) -> Tensor:
+    """The cumulative query lengths of `count` requests of one row each."""
+    return torch.arange(1, count + 1, dtype=torch.int32, device=device)

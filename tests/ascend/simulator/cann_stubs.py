@@ -1,0 +1,147 @@
+"""Builds stand-ins for CANN's libraries: `python cann_stubs.py FOLDER`. It needs torch_npu installed, gcc and nm.
+
+With them on LD_LIBRARY_PATH, torch_npu imports and finds one device, named by $SIMULATED_SOC, whose memory is host
+memory. Each kernel that we call jumps to a hook that `on_wheel` sets, and any other kernel fails.
+"""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+# The leading parameters of each aclnn<Kernel>GetWorkspaceSize, under the names that the op's schema gives them.
+# A tensor has no mark; the others are `int`, `bool`, `float`, `str` and `list` (of tensors), and results are `out`.
+_MASK = "sparse_mode:int pre_tokens:int next_tokens:int"
+_ATTENTION = (
+    "query key value sparse_indices block_table actual_seq_lengths_query actual_seq_lengths_kv query_rope key_rope {} "
+    f"scale_value:float sparse_block_size:int layout_query:str layout_kv:str {_MASK} attention_mode:int "
+    "return_softmax_lse:bool out:out max:out sum:out"
+)
+_INDEXER_REQUESTS = "actual_seq_lengths_query actual_seq_lengths_key block_table"
+_INDEXER_OPTIONS = f"layout_query:str layout_key:str sparse_count:int {_MASK}"
+KERNELS = {
+    "SparseFlashAttention": ("npu_sparse_flash_attention", _ATTENTION.format("")),
+    "SparseFlashAttentionV2": ("npu_sparse_flash_attention", _ATTENTION.format("sinks")),
+    "KvQuantSparseFlashAttention": (
+        "npu_kv_quant_sparse_flash_attention",
+        "query key value sparse_indices key_dequant_scale value_dequant_scale block_table actual_seq_lengths_query "
+        "actual_seq_lengths_kv scale_value:float key_quant_mode:int value_quant_mode:int sparse_block_size:int "
+        f"layout_query:str layout_kv:str {_MASK} attention_mode:int quant_scale_repo_mode:int tile_size:int "
+        "rope_head_dim:int out:out",
+    ),
+    "LightningIndexer": (
+        "npu_lightning_indexer",
+        f"query key weights {_INDEXER_REQUESTS} {_INDEXER_OPTIONS} return_value:bool indices:out values:out",
+    ),
+    "QuantLightningIndexer": (
+        "npu_quant_lightning_indexer",
+        f"query key weights query_dequant_scale key_dequant_scale {_INDEXER_REQUESTS} query_quant_mode:int "
+        f"key_quant_mode:int {_INDEXER_OPTIONS} indices:out",
+    ),
+    "AttentionUpdate": ("npu_attention_update", "lse:list local_out:list update_type:int out:out merged:out"),
+    "ScatterNdUpdate": ("npu_scatter_nd_update_", "input indices updates"),
+}
+_C_TYPES = {"int": "long", "bool": "_Bool", "float": "double"}
+
+_RUNTIME = """
+#include <stdlib.h>
+#include <string.h>
+static int current = -1;
+char recent_error[1024];
+const char *aclGetRecentErrMsg(void) { return recent_error; }
+const char *aclrtGetSocName(void) { return getenv("SIMULATED_SOC"); }
+int aclrtGetDeviceCount(unsigned *count) { *count = 1; return 0; }
+int aclrtSetDevice(int device) { current = device; return 0; }
+int aclrtGetDevice(int *device) { *device = current; return current < 0 ? 107002 /* no context */ : 0; }
+int aclrtGetCurrentContext(void **context) { *context = &current; return 0; }
+int aclrtGetSysParamOpt(int option, long *value) { *value = 0; return 0; }
+int aclrtGetMemInfo(int kind, size_t *free, size_t *total) { *free = *total = 16ul << 30; return 0; }
+int aclopCompileAndExecute(void) { return 1; }
+"""
+_RUNTIME_FAMILIES = {
+    "(void **memory, size_t bytes) { return posix_memalign(memory, 512, bytes); }": "Malloc MallocAlign32 MallocHost",
+    "(void *memory) { free(memory); return 0; }": "Free FreeHost",
+    "(void *to, size_t room, void *from, size_t bytes) { memmove(to, from, bytes); return 0; }": "Memcpy MemcpyAsync",
+    "(void **handle) { *handle = malloc(1); return 0; }": "CreateStream CreateStreamWithConfig CreateEventExWithFlag",
+}
+# torch_npu finds these with dlsym, so nm does not list them.
+_LOOKED_UP = """aclSetCompileopt aclrtCtxSetSysParamOpt aclrtSetSysParamOpt aclrtDestroyStreamForce
+aclrtSetDeviceSatMode aclrtSetOpExecuteTimeOut aclrtSetOpWaitTimeout aclrtSetStreamFailureMode
+aclrtSetStreamOverflowSwitch aclrtSynchronizeDevice"""
+
+_DESCRIPTORS = """
+#include <stdlib.h>
+#include <string.h>
+typedef struct { long rank, dtype, offset, shape[8], strides[8]; void *data; } Tensor;
+typedef struct { long count; Tensor *items[]; } List;
+Tensor *aclCreateTensor(long *shape, long rank, int dtype, long *strides, long offset, int format,
+                        long *storage_shape, long storage_rank, void *data) {
+  Tensor *tensor = malloc(sizeof(Tensor));
+  *tensor = (Tensor){.rank = rank, .dtype = dtype, .offset = offset, .data = data};
+  memcpy(tensor->shape, shape, rank * sizeof(long));
+  memcpy(tensor->strides, strides, rank * sizeof(long));
+  return tensor;
+}
+List *aclCreateTensorList(Tensor **items, long count) {
+  List *list = malloc(sizeof(List) + count * sizeof(Tensor *));
+  list->count = count;
+  memcpy(list->items, items, count * sizeof(Tensor *));
+  return list;
+}
+int aclDestroyTensor(Tensor *tensor) { free(tensor); return 0; }
+int aclDestroyTensorList(List *list) {
+  for (long i = 0; list && i < list->count; ++i) free(list->items[i]);
+  free(list);
+  return 0;
+}
+"""
+
+
+def parameters(kernel: str) -> list[tuple[str, str]]:
+    """Each parameter's name and kind."""
+    return [(name, kind or "tensor") for name, _, kind in (word.partition(":") for word in KERNELS[kernel][1].split())]
+
+
+def _runtime_source() -> str:
+    source = _RUNTIME
+    for body, names in _RUNTIME_FAMILIES.items():
+        source += "".join(f"int aclrt{name}{body}\n" for name in names.split())
+    package = Path(importlib.util.find_spec("torch_npu").origin).parent
+    libraries = [package / "lib/libtorch_npu.so", package / "lib/libtensorpipe.so", *package.glob("_C*.so")]
+    listing = subprocess.check_output(["nm", "-D", "--undefined-only", *libraries], text=True)
+    needed = {*re.findall(r" U ((?:acl|rt[A-Z]|Msprof|Hccl)\w*)$", listing, re.MULTILINE), *_LOOKED_UP.split()}
+    rest = needed - set(re.findall(r"(acl\w+)\(", source))
+    return source + "".join(f"long {name}(void) {{ return 0; }}\n" for name in sorted(rest))
+
+
+def _kernel_source(kernel: str) -> str:
+    declared = ", ".join(f"{_C_TYPES.get(kind, 'void *')} {name}" for name, kind in parameters(kernel))
+    passed = ", ".join(name for name, _ in parameters(kernel))
+    return f"""
+int (*hook{kernel})({declared});
+int aclnn{kernel}GetWorkspaceSize({declared}, long *workspace, void **executor) {{
+  *workspace = 0;
+  *executor = &hook{kernel};
+  return hook{kernel} ? hook{kernel}({passed}) : 1;
+}}
+int aclnn{kernel}(void) {{ return 0; }}
+"""
+
+
+def build(folder: Path) -> None:
+    runtime = _runtime_source()
+    sources = {
+        "ascendcl": runtime,
+        "acl_op_compiler": "\n".join(line for line in runtime.splitlines() if re.search("ParamOpt|Compileopt", line)),
+        "opapi": _DESCRIPTORS + "".join(map(_kernel_source, KERNELS)),
+        **dict.fromkeys(("hccl", "ge_runner", "graph", "acl_tdt_channel"), ""),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, source in sources.items():
+        command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / f"lib{name}.so"]
+        subprocess.run(command, input=source, text=True, check=True)
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]))
