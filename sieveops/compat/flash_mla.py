@@ -1,0 +1,220 @@
+"""FlashMLA's sparse calls, with its arguments, shapes and conventions, on any chip.
+
+Any head count, number of indices and page size will do, and an index outside the cache is ignored. Schedules are
+accepted and never read. Results come from `sieveops.sparse_attention`, and follow the backend overrides.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+import sieveops as so
+from sieveops import _checks as check
+from sieveops.compat._shared import check_shape, not_covered
+
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_decoding_metadata",
+    "get_mla_metadata",
+]
+
+_PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_NAMED_FORMATS = {"V32": "fp8_ds_mla", "V32_NO_ROPE": "fp8_ds_mla_nope", "V4": "fp8_ds_v4"}
+_FORMATS_BY_BYTES = {656: "fp8_ds_mla", 584: "fp8_ds_v4"}
+_UNCOVERED_NAMES = {"V41": "DeepSeek V4.1's", "V41_FP4": "FP4"}
+_AMBIGUOUS_BYTES, _FP4_BYTES = 528, 288
+_SCHEDULE_WIDTH = 8
+
+
+@dataclass
+class FlashMLASchedMeta:
+    """Has the fields that engines touch. Nothing reads them."""
+
+    have_initialized: bool = False
+    config: Any = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """An empty schedule. Like the original, it ignores the arguments that older releases took."""
+    return FlashMLASchedMeta(), None
+
+
+def get_mla_decoding_metadata(seqlens_k: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Zeros, for engines that copy a schedule and its split counts into buffers."""
+    (requests,) = check_shape("seqlens_k", seqlens_k, "B")
+    schedule = seqlens_k.new_zeros((1, _SCHEDULE_WIDTH), dtype=torch.int32)
+    return schedule, schedule.new_zeros(requests + 1)
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any,
+    num_splits: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool | None = None,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    use_legacy: bool = False,
+    kv_format: str | None = None,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Sparse attention over a paged cache. As in the original, `block_table` and `cache_seqlens` are not read.
+
+    Args:
+        q: `[B, n, H, d]`.
+        k_cache: `[pages, page_size, 1, width]`: 656 bytes a token (V3.2), 584 (V4), 528 with
+            `kv_format="V32_NO_ROPE"`, or unquantised rows.
+        indices: slots `[B, n, K]`.
+        topk_length: `[B]`, how many of each row's indices count.
+
+    Returns:
+        `out [B, n, H, head_dim_v]`, and `lse [B, H, n]` in natural log, without the sink, and +inf for an empty row.
+    """
+    if indices is None or descale_q is not None or descale_k is not None:
+        raise NotImplementedError(
+            "sieveops.compat.flash_mla does not cover dense attention: pass indices, and no descale_q or descale_k. "
+            "sieveops.sparse_attention with indices=None attends to all that a row sees"
+        )
+    if causal:
+        raise ValueError("causal must be False when indices are given: they alone say what a row sees")
+    requests, rows_each, _, dim = check_shape("q", q, "B", "n", "H", "d")
+    by_request = (requests, rows_each)
+    slots, counts = _by_row("indices", indices, "topk_length", topk_length, by_request)
+    extra_cache = extra_slots = extra_counts = None
+    if extra_k_cache is not None:
+        extra_cache = _wrap("extra_k_cache", extra_k_cache, kv_format, is_extra=True)
+        extra_slots, extra_counts = _by_row(
+            "extra_indices_in_kvcache", extra_indices_in_kvcache, "extra_topk_length", extra_topk_length, by_request
+        )
+    elif extra_indices_in_kvcache is not None or extra_topk_length is not None:
+        raise ValueError("extra_indices_in_kvcache and extra_topk_length need an extra_k_cache, got None")
+    out, lse = so.sparse_attention(
+        q.flatten(0, 1),
+        _wrap("k_cache", k_cache, kv_format),
+        slots,
+        dim**-0.5 if softmax_scale is None else softmax_scale,
+        batch=None,
+        counts=counts,
+        sink=attn_sink,
+        extra_cache=extra_cache,
+        extra_indices=extra_slots,
+        extra_counts=extra_counts,
+        value_dim=head_dim_v,
+        batch_invariant=enable_batch_invariant,
+        return_lse=True,
+    )
+    return out.unflatten(0, by_request), _mark_empty_rows(lse).unflatten(0, by_request).transpose(1, 2)
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    use_legacy: bool = False,
+    return_log2_lse: bool | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Sparse attention over packed rows.
+
+    Args:
+        q: `[T, H, d]`.
+        kv: unquantised `[S, 1, d]`.
+        indices: `[T, 1, K]`.
+        topk_length: `[T]`, how many of each row's indices count.
+        return_log2_lse: None gives the two statistics in natural log, True in base 2, and False as None.
+
+    Returns:
+        `out [T, H, d_v]`, then `max_logits` and `lse [T, H]` without the sink. An empty row has -inf and +inf.
+    """
+    rows, _, dim = check_shape("q", q, "T", "H", "d")
+    check_shape("kv", kv, "S", 1, dim)
+    check.dtype("kv", kv.dtype, check.FLOATS)
+    check_shape("indices", indices, rows, 1, "K")
+    if topk_length is not None:
+        check_shape("topk_length", topk_length, rows)
+    statistics = return_log2_lse is not False
+    result = so.sparse_attention(
+        q,
+        so.PagedCache(_PLAIN_FORMATS[kv.dtype], kv),
+        indices[:, 0],
+        sm_scale,
+        batch=None,
+        counts=topk_length,
+        sink=attn_sink,
+        value_dim=d_v,
+        return_lse=statistics,
+        return_max=statistics,
+    )
+    if not statistics:
+        return result, None, None
+    out, lse, max_logits = result
+    if return_log2_lse:
+        lse, max_logits = lse / math.log(2), max_logits / math.log(2)
+    return out, max_logits, _mark_empty_rows(lse)
+
+
+def _wrap(name: str, tensor: Tensor, kv_format: str | None, *, is_extra: bool = False) -> so.PagedCache:
+    """Tells the format from a token's width, as the original does."""
+    width = check_shape(name, tensor, "pages", "page_size", 1, "width")[3]
+    if tensor.dtype in _PLAIN_FORMATS:
+        return so.PagedCache(_PLAIN_FORMATS[tensor.dtype], tensor)
+    if uncovered := "FP4" if width == _FP4_BYTES else _UNCOVERED_NAMES.get(kv_format or ""):
+        raise NotImplementedError(f"sieveops does not cover {uncovered} caches; {name} has {width} bytes a token")
+    if kv_format is not None and not (is_extra and width in _FORMATS_BY_BYTES):
+        if kv_format not in _NAMED_FORMATS:
+            raise ValueError(f"kv_format must be one of {', '.join(_NAMED_FORMATS)}; got {kv_format!r}")
+        return so.PagedCache(_NAMED_FORMATS[kv_format], tensor)
+    if width == _AMBIGUOUS_BYTES:
+        raise NotImplementedError(
+            f"{name} has 528 bytes a token, which FlashMLA reads as DeepSeek V4.1's format, and sieveops does not "
+            "cover that. For V3.2's format without a rope, pass kv_format='V32_NO_ROPE'"
+        )
+    if width not in _FORMATS_BY_BYTES:
+        raise ValueError(f"{name} must have 656 bytes a token (V3.2) or 584 (V4), got shape {list(tensor.shape)}")
+    return so.PagedCache(_FORMATS_BY_BYTES[width], tensor)
+
+
+def _by_row(
+    name: str, indices: Any, lengths_name: str, lengths: Tensor | None, by_request: tuple[int, int]
+) -> tuple[Tensor, Tensor | None]:
+    check_shape(name, indices, *by_request, "K")
+    if lengths is not None:
+        check_shape(lengths_name, lengths, by_request[0])
+        lengths = lengths[:, None].expand(by_request).flatten()
+    return indices.flatten(0, 1), lengths
+
+
+def _mark_empty_rows(lse: Tensor) -> Tensor:
+    return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("flash_attn_varlen"):
+        return _dense_prefill
+    raise not_covered(__name__, name, __all__)
+
+
+def _dense_prefill(*args: Any, **kwargs: Any) -> NoReturn:
+    """Importable, since engines import it beside the sparse calls."""
+    raise NotImplementedError("sieveops.compat.flash_mla does not cover dense attention (flash_attn_varlen_func)")

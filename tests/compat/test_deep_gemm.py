@@ -1,0 +1,146 @@
+import pytest
+import torch
+
+import sieveops as so
+from sieveops.compat import deep_gemm
+
+E4M3 = torch.float8_e4m3fn
+
+
+def queries(*shape):
+    return torch.randn(*shape, 128).to(E4M3), torch.randn(shape).flatten(0, -2)
+
+
+def keys(*shape):
+    return torch.randn(*shape, 128).to(E4M3), torch.rand(shape) + 0.5
+
+
+def packed_inputs(rows=9, heads=12, num_keys=700):
+    q, weights = queries(rows, heads)
+    starts = torch.randint(0, num_keys - 300, (rows,), dtype=torch.int32)
+    ends = starts + torch.randint(1, 301, (rows,), dtype=torch.int32)
+    ends[0] = starts[0]
+    return q, keys(num_keys), weights, starts, ends
+
+
+def paged_inputs(requests=3, rows_each=2, heads=12, page_size=64, width=600):
+    """The call's arguments up to the table, and each request's keys in order."""
+    q, weights = queries(requests, rows_each, heads)
+    pages = -(-width // page_size)
+    values, scales = keys(requests * pages, page_size)
+    cache = torch.cat([values.view(torch.uint8).flatten(1), scales.view(torch.uint8)], 1).view(-1, page_size, 1, 132)
+    table = torch.randperm(requests * pages).int().view(requests, pages)
+    lengths = torch.randint(1, width + 1, (requests, rows_each), dtype=torch.int32).sort().values
+    in_order = (values.double() * scales[..., None])[table].flatten(1, 2)[:, :width]
+    return [q, cache, weights, lengths, table], in_order
+
+
+def reference(q, weights, key_rows):
+    dots = q.double() @ key_rows.transpose(-1, -2)
+    return (dots.relu().flatten(0, -3) * weights[..., None]).sum(1)
+
+
+def assert_logits(got, want, seen, clean, dtype=torch.float32):
+    assert got.dtype == dtype and got.shape == want.shape and got.stride(0) * dtype.itemsize % 1024 == 0
+    margin = 2e-3 * float(want[seen].abs().max())
+    torch.testing.assert_close(got[seen].double(), want[seen].double(), atol=margin, rtol=torch.finfo(dtype).eps)
+    assert not clean or got[~seen].isneginf().all()
+
+
+def between(starts, ends, width):
+    return (torch.arange(width) >= starts[:, None]) & (torch.arange(width) < ends[:, None])
+
+
+@pytest.mark.parametrize("clean", [True, False])
+def test_packed_columns_are_key_indices(device, clean):
+    q, kv, weights, starts, ends = arguments = packed_inputs()
+    want = reference(q, weights, kv[0].double() * kv[1][:, None])
+    assert_logits(deep_gemm.fp8_mqa_logits(*arguments, clean), want, between(starts, ends, 700), clean)
+    by_name = deep_gemm.fp8_mqa_logits(q=q, kv=kv, weights=weights, ks=starts, ke=ends)
+    assert_logits(by_name, want, between(starts, ends, 700), True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_compressed_columns_count_from_the_start(device, dtype):
+    q, kv, weights, starts, ends = packed_inputs()
+    want = reference(q, weights, kv[0].double() * kv[1][:, None]).gather(1, starts[:, None] + torch.arange(300))
+    seen = between(0 * starts, ends - starts, 300)
+    got = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, starts, ends, False, 300, dtype)
+    assert_logits(got, want, seen, False, dtype)
+    assert_logits(deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, starts, ends, 300), want, seen, False)
+
+
+@pytest.mark.parametrize(("rows_each", "page_size"), [(1, 64), (2, 2), (3, 53), (5, 576)])
+@pytest.mark.parametrize("one_length_a_request", [False, True])
+def test_paged(device, rows_each, page_size, one_length_a_request):
+    arguments, key_rows = paged_inputs(rows_each=rows_each, page_size=page_size)
+    lengths = arguments[3]
+    if one_length_a_request:
+        arguments[3] = lengths[:, -1].contiguous()
+        lengths = arguments[3][:, None] - rows_each + 1 + torch.arange(rows_each)
+    want, seen = reference(arguments[0], arguments[2], key_rows[:, None]), torch.arange(600) < lengths.view(-1, 1)
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(arguments[3], page_size, deep_gemm.get_num_sms())
+    assert schedule.shape == (deep_gemm.get_num_sms() + 1, 2) and schedule.dtype == torch.int32
+    assert_logits(deep_gemm.fp8_paged_mqa_logits(*arguments, schedule, 600, True), want, seen, True)
+    q, *rest = arguments
+    got = deep_gemm.fp8_fp4_paged_mqa_logits((q, None), *rest, schedule, 600, logits_dtype=torch.bfloat16)
+    assert_logits(got, want, seen, False, torch.bfloat16)
+
+
+def test_no_rows():
+    q, kv, weights, starts, ends = packed_inputs()
+    assert deep_gemm.fp8_mqa_logits(q[:0], kv, weights[:0], starts[:0], ends[:0]).shape == (0, 700)
+
+
+def test_it_follows_overrides():
+    with so.use_backend("deep_gemm"), pytest.raises(so.UnsupportedError, match="use_backend"):
+        deep_gemm.fp8_mqa_logits(*packed_inputs())
+
+
+def test_it_compiles_whole():
+    arguments = (*paged_inputs()[0], None, 600, True)
+    compiled = torch.compile(deep_gemm.fp8_paged_mqa_logits, fullgraph=True, backend="aot_eager")
+    assert compiled(*arguments).equal(deep_gemm.fp8_paged_mqa_logits(*arguments))
+
+
+def test_what_is_not_covered_says_so():
+    q, *rest = packed_inputs()
+    with pytest.raises(NotImplementedError, match="FP4"):
+        deep_gemm.fp8_fp4_mqa_logits((q.view(torch.int8)[..., :64], torch.ones(9, 12).int()), *rest)
+    with pytest.raises(AttributeError, match="sparse attention only"):
+        _ = deep_gemm.fp8_gemm_nt
+
+
+@pytest.mark.parametrize(("place", "name"), [(1, "kv_cache"), (2, "weights"), (3, "context_lens"), (4, "block_table")])
+def test_a_wrong_shape_is_named(place, name):
+    arguments, _ = paged_inputs()
+    arguments[place] = arguments[place][..., 1:] if place == 1 else arguments[place][1:]
+    with pytest.raises(ValueError, match=f"{name} must have shape"):
+        deep_gemm.fp8_paged_mqa_logits(*arguments, None, 600)
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize(("clean", "max_seqlen_k"), [(True, 0), (False, 0), (False, 300)])
+def test_packed_matches_the_original(clean, max_seqlen_k):
+    original = pytest.importorskip("deep_gemm")
+    with torch.device("cuda"):
+        *_, starts, ends = arguments = packed_inputs(rows=300, heads=64)
+        seen = between(0 * starts, ends - starts, 300) if max_seqlen_k else between(starts, ends, 700)
+    got, want = (each.fp8_mqa_logits(*arguments, clean, max_seqlen_k) for each in (deep_gemm, original))
+    assert_logits(got, want, seen, clean)
+    assert not clean or want[~seen].isneginf().all()
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("rows_each", [1, 2])
+def test_paged_matches_the_original(rows_each):
+    original = pytest.importorskip("deep_gemm")
+    with torch.device("cuda"):
+        arguments, _ = paged_inputs(requests=20, rows_each=rows_each, heads=64, width=5000)
+        seen = torch.arange(5000) < arguments[3].view(-1, 1)
+    results = []
+    for module in (deep_gemm, original):
+        schedule = module.get_paged_mqa_logits_metadata(arguments[3], 64, module.get_num_sms())
+        results.append((schedule.shape, module.fp8_paged_mqa_logits(*arguments, schedule, 5000, False)))
+    assert results[0][0] == results[1][0]
+    assert_logits(results[0][1], results[1][1], seen, False)

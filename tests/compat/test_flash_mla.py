@@ -1,0 +1,167 @@
+import math
+
+import pytest
+import torch
+
+import sieveops as so
+from sieveops.compat import flash_mla
+from sieveops.conformance import compare, oracle
+
+KV_FORMATS = {"fp8_ds_mla": None, "fp8_ds_v4": None, "fp8_ds_mla_nope": "V32_NO_ROPE", "bf16": None}
+
+
+def padded_cache(format, page_size, num_slots=700):
+    """A cache with gaps between its pages, and its plane as FlashMLA takes it."""
+    num_pages = -(-num_slots // page_size)
+    row = so.PagedCache.zeros(format, 1, 1, dim=576 if format == "bf16" else None).planes[0]
+    used = page_size * row.shape[2]
+    plane = row.new_zeros((num_pages, (used // 576 + 1) * 576))[:, :used].view(num_pages, page_size, 1, -1)
+    cache = so.PagedCache(format, plane)
+    oracle.store(cache, torch.randn(cache.num_slots, cache.dim), torch.arange(cache.num_slots))
+    return cache, plane if format == "bf16" else plane.view(torch.float8_e4m3fn)
+
+
+def some_indices(*shape, num_slots=700):
+    """The first row is empty."""
+    indices = torch.randint(0, num_slots, shape, dtype=torch.int32).masked_fill_(torch.rand(shape) < 0.2, -1)
+    indices[0, 0] = -1
+    return indices
+
+
+def some_sink(heads):
+    return torch.cat([torch.tensor([-torch.inf, torch.inf]), torch.randn(heads - 2) + 4])
+
+
+def decode(module, q, plane, indices, **options):
+    schedule, splits = module.get_mla_metadata()
+    return module.flash_mla_with_kvcache(q, plane, None, None, 512, schedule, splits, indices=indices, **options)
+
+
+def second_cache(requests, rows_each, k, page_size):
+    cache, plane = padded_cache("fp8_ds_v4", page_size)
+    return cache, {
+        "extra_k_cache": plane,
+        "extra_indices_in_kvcache": some_indices(requests, rows_each, k),
+        "topk_length": torch.randint(0, k + 1, (requests,), dtype=torch.int32),
+        "extra_topk_length": torch.randint(0, k + 1, (requests,), dtype=torch.int32),
+    }
+
+
+def assert_attention(out, lse, want, largest=None):
+    is_empty = want.lse.isneginf()
+    assert is_empty.any() and lse[is_empty].isposinf().all()
+    compare.attention(out, want, lse=lse.masked_fill(is_empty, -torch.inf), max=largest)
+
+
+def assert_same(got, want):
+    for ours, theirs in zip(got, want, strict=True):
+        atol, rtol = (2e-2, 2e-2) if ours.dtype == torch.bfloat16 else (2e-4, 1e-4)
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=rtol)
+
+
+@pytest.mark.parametrize("format", KV_FORMATS)
+@pytest.mark.parametrize(("page_size", "heads", "k"), [(2, 64, 64), (53, 12, 133), (69, 3, 1), (576, 17, 70)])
+def test_decode(device, format, page_size, heads, k):
+    cache, plane = padded_cache(format, page_size)
+    q, indices, sink = torch.randn(3, 2, heads, cache.dim).bfloat16(), some_indices(3, 2, k), some_sink(heads)
+    indices[1, 1, 0] = 2**31 - 1
+    out, lse = decode(flash_mla, q, plane, indices, attn_sink=sink, kv_format=KV_FORMATS[format])
+    assert out.shape == (3, 2, heads, 512) and lse.shape == (3, heads, 2)
+    want = oracle.sparse_attention(
+        q.flatten(0, 1), cache, indices.flatten(0, 1), cache.dim**-0.5, batch=None, sink=sink
+    )
+    assert_attention(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), want)
+
+
+def test_decode_with_lengths_and_a_second_cache(device):
+    (cache, plane), (extra, options) = padded_cache("fp8_ds_v4", 69), second_cache(4, 3, 50, 2)
+    q, indices = torch.randn(4, 3, 8, 512).bfloat16(), some_indices(4, 3, 50)
+    out, lse = decode(flash_mla, q, plane, indices, softmax_scale=0.1, **options)
+    want = oracle.sparse_attention(
+        q.flatten(0, 1),
+        cache,
+        indices.flatten(0, 1),
+        0.1,
+        batch=None,
+        counts=options["topk_length"].repeat_interleave(3),
+        extra_cache=extra,
+        extra_indices=options["extra_indices_in_kvcache"].flatten(0, 1),
+        extra_counts=options["extra_topk_length"].repeat_interleave(3),
+    )
+    assert_attention(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), want)
+
+
+@pytest.mark.parametrize("dim", [576, 512])
+def test_prefill(device, dim):
+    q, kv = torch.randn(7, 12, dim).bfloat16(), torch.randn(700, 1, dim + 8).bfloat16()[..., :dim]
+    indices, sink = some_indices(7, 1, 90, num_slots=800), some_sink(12)
+    counts = torch.randint(0, 91, (7,), dtype=torch.int32)
+    arguments = (q, kv, indices, 0.1, 512, sink, counts)
+    out, largest, lse = flash_mla.flash_mla_sparse_fwd(*arguments)
+    cache = so.PagedCache("bf16", kv)
+    want = oracle.sparse_attention(q, cache, indices[:, 0], 0.1, batch=None, sink=sink, counts=counts)
+    assert_attention(out, lse, want, largest)
+
+    _, largest, lse = flash_mla.flash_mla_sparse_fwd(*arguments, return_log2_lse=True)
+    assert_attention(out, lse * math.log(2), want, largest * math.log(2))
+    alone, *statistics = flash_mla.flash_mla_sparse_fwd(*arguments, return_log2_lse=False)
+    compare.attention(alone, want)
+    assert statistics == [None, None]
+
+
+def test_it_compiles_whole():
+    q, plane, indices = torch.randn(2, 1, 4, 576).bfloat16(), padded_cache("fp8_ds_mla", 64)[1], some_indices(2, 1, 9)
+    compiled = torch.compile(lambda *tensors: decode(flash_mla, *tensors), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(q, plane, indices), decode(flash_mla, q, plane, indices), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "error", "words"),
+    [
+        (656, {"indices": None}, NotImplementedError, "dense attention"),
+        (288, {}, NotImplementedError, "FP4"),
+        (528, {}, NotImplementedError, "V32_NO_ROPE"),
+        (528, {"kv_format": "V41"}, NotImplementedError, "V4.1"),
+        (656, {"kv_format": "V5"}, ValueError, "kv_format must be"),
+        (600, {}, ValueError, "656 bytes"),
+        (656, {"causal": True}, ValueError, "causal"),
+        (656, {"indices": torch.zeros(2, 8).int()}, ValueError, r"indices must have shape \[2, 1, K\]"),
+        (656, {"topk_length": torch.zeros(3).int()}, ValueError, "topk_length"),
+        (656, {"extra_topk_length": torch.zeros(2).int()}, ValueError, "extra_k_cache"),
+    ],
+)
+def test_a_refusal_says_why(width, options, error, words):
+    q, plane = torch.zeros(2, 1, 4, 576).bfloat16(), torch.zeros(1, 64, 1, width, dtype=torch.uint8)
+    with pytest.raises(error, match=words):
+        decode(flash_mla, q, plane, **{"indices": torch.zeros(2, 1, 8).int(), **options})
+
+
+def test_dense_prefill_imports_but_refuses():
+    from sieveops.compat.flash_mla import flash_attn_varlen_func
+
+    with pytest.raises(NotImplementedError, match="dense attention"):
+        flash_attn_varlen_func()
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("format", ["fp8_ds_mla", "fp8_ds_mla_nope", "fp8_ds_v4"])
+@pytest.mark.parametrize(("page_size", "heads"), [(2, 64), (53, 128), (64, 64), (69, 64), (576, 128)])
+def test_decode_matches_the_original(format, page_size, heads):
+    original = pytest.importorskip("flash_mla")
+    with torch.device("cuda"):
+        cache, plane = padded_cache(format, page_size)
+        q, indices = torch.randn(5, 2, heads, cache.dim).bfloat16(), some_indices(5, 2, 256)
+        options = second_cache(5, 2, 256, 53)[1] if format == "fp8_ds_v4" else {}
+        options.update(attn_sink=some_sink(heads), use_legacy=True, kv_format=KV_FORMATS[format])
+    assert_same(*(decode(module, q, plane, indices, **options) for module in (flash_mla, original)))
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize(("dim", "heads", "base_2"), [(576, 64, None), (512, 128, None), (576, 128, True)])
+def test_prefill_matches_the_original(dim, heads, base_2):
+    original = pytest.importorskip("flash_mla")
+    with torch.device("cuda"):
+        q, kv = torch.randn(70, heads, dim).bfloat16(), torch.randn(700, 1, dim).bfloat16()
+        counts = torch.randint(0, 257, (70,), dtype=torch.int32)
+        arguments = (q, kv, some_indices(70, 1, 256, num_slots=800), 0.05, 512, some_sink(heads), counts, True, base_2)
+    assert_same(*(module.flash_mla_sparse_fwd(*arguments) for module in (flash_mla, original)))
