@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from sieveops._cli._arguments import add_device, find_device
 from sieveops.bench._case import Case
 from sieveops.bench._inputs import Pools
 from sieveops.bench._plot import check_plot, plot
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", choices=[*SUITES, _ALL], help="default: decode, or all with --rows", **many)
     add("--rows", metavar="PATTERN", help="only the rows whose names match, such as 'step-h16-*'", **many)
     add("--backend", metavar="B", help="time each of these backends; default: auto", **many)
-    add("--device", help="default: the accelerator, else the CPU, which runs small shapes")
+    add_device(parser)
     add("--json", type=Path, metavar="FILE", help="write the results, after every row")
     add("--plot", type=Path, metavar="FILE", help="draw our times beside the peers' (.png, .svg or .pdf)")
     add("--markdown", action="store_true", help="print the table as Markdown")
@@ -36,18 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        _check_outputs(args)
-        if args.load:
-            report = _load(args)
-        else:
-            device, backends = _device(args.device), list(dict.fromkeys(args.backend or [AUTO]))
-            for backend in backends:
-                parse(backend, "--backend")
-            cases = select_cases(_suites(args), args.rows or (), shrink=device.type == "cpu")
-    except (ValueError, OSError) as error:
-        print(f"sieveops bench: {error}", file=sys.stderr)
-        return 2
+    _check_outputs(args)
+    if args.load:
+        report = _load(args)
+    else:
+        device, backends = find_device(args.device), list(dict.fromkeys(args.backend or [AUTO]))
+        for backend in backends:
+            parse(backend, "--backend")
+        cases = select_cases(_suites(args), args.rows or (), shrink=device.type == "cpu")
     if args.list:
         names = (record.name for record in report.records) if args.load else (case.name for case in cases)
         print("\n".join(dict.fromkeys(names)))
@@ -89,18 +86,6 @@ def _measure(cases: list[Case], backends: list[str], device: torch.device, args:
 def _suites(args: argparse.Namespace) -> list[str]:
     names = args.suite or [_ALL if args.rows else "decode"]
     return list(SUITES) if _ALL in names else names
-
-
-def _device(name: str | None) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        device = torch.device(name or accelerator or "cpu")
-    except RuntimeError as error:
-        raise ValueError(f"--device {name!r} is not a device: {error}") from error
-    is_accelerator = accelerator is not None and device.type == accelerator.type
-    if device.type != "cpu" and not (is_accelerator and (device.index or 0) < torch.accelerator.device_count()):
-        raise ValueError(f"--device {name!r} is not on this machine")
-    return device
 
 
 def _check_outputs(args: argparse.Namespace) -> None:

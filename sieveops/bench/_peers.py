@@ -1,7 +1,6 @@
 """DeepGEMM, SGLang's top-k and FlashMLA at their best: schedules, padding and packed copies stay outside the timing."""
 
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from importlib import import_module
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor
 
 import sieveops as so
+from sieveops.backends.vendor._deep_gemm import score_packed, score_paged
+from sieveops.backends.vendor._flash_mla import HEAD_STEP, VALUE_DIM, legacy_options
 from sieveops.bench._case import PAGE_SIZE, Case
 from sieveops.bench._contender import Contender, from_function
 from sieveops.bench._inputs import Inputs, packed_keys
@@ -18,8 +19,6 @@ from sieveops.bench._inputs import Inputs, packed_keys
 TOPK_VARIABLE = "SIEVEOPS_SGLANG_TOPK"
 TORCH_TOPK = "torch.topk"
 _DEEP_GEMM, _SGLANG, _FLASH_MLA = "DeepGEMM", "SGLang", "FlashMLA"
-_VALUE_DIM = 512
-_HEAD_TILE = 64
 
 
 @functools.cache
@@ -64,22 +63,16 @@ def torch_topk() -> Contender:
 
 def _bind_logits(x: Inputs) -> Callable[[], Tensor]:
     deep_gemm, case = _load(_DEEP_GEMM), x.case
-    renamed = not hasattr(deep_gemm, "fp8_mqa_logits")
     if case.is_prefill:
-        packed = deep_gemm.fp8_fp4_mqa_logits if renamed else deep_gemm.fp8_mqa_logits
-        q = (x.index_q, None) if renamed else x.index_q
-        return functools.partial(packed, q, packed_keys(x), x.weights, torch.zeros_like(x.lengths), x.lengths, False, 0)
+        arguments = (packed_keys(x), x.weights, torch.zeros_like(x.lengths), x.lengths)
+        return functools.partial(score_packed, deep_gemm, x.index_q, *arguments, max_seqlen_k=0)
 
     # On Hopper it takes one or two rows a request, so longer requests go as several.
     together = 2 - case.rows_each % 2
-    lengths = x.lengths.view(-1, together)
+    lengths, table = x.lengths.view(-1, together), _table_by_rows(x, together)
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
-    paged = deep_gemm.fp8_fp4_paged_mqa_logits if renamed else deep_gemm.fp8_paged_mqa_logits
     q, cache = x.index_q.unflatten(0, (-1, together)), x.index_cache.planes[0].unsqueeze(2)
-    table = _table_by_rows(x, together)
-    return functools.partial(
-        paged, (q, None) if renamed else q, cache, x.weights, lengths, table, schedule, case.max_length, False
-    )
+    return functools.partial(score_paged, deep_gemm, q, cache, x.weights, lengths, table, schedule, case.max_length)
 
 
 def _table_by_rows(x: Inputs, together: int = 1) -> Tensor:
@@ -105,9 +98,8 @@ def _bind_topk(x: Inputs) -> Callable[[], Tensor]:
 
 def _bind_attention_over(x: Inputs, slots: Tensor) -> Callable[[], Tensor]:
     flash_mla, case = _load(_FLASH_MLA), x.case
-    q = torch.nn.functional.pad(x.q, (0, 0, 0, -case.heads % _HEAD_TILE))
-    has_legacy = "use_legacy" in inspect.signature(flash_mla.flash_mla_sparse_fwd).parameters
-    options = {"use_legacy": True} if has_legacy else {}
+    q = torch.nn.functional.pad(x.q, (0, 0, 0, -case.heads % HEAD_STEP))
+    options = legacy_options(flash_mla)
     if case.is_prefill or case.format == "bf16":
         if case.is_prefill:
             every_slot = torch.arange(x.cache.num_slots, device=q.device)
@@ -115,12 +107,12 @@ def _bind_attention_over(x: Inputs, slots: Tensor) -> Callable[[], Tensor]:
         else:
             kv = x.cache.planes[0].view(-1, 1, x.cache.dim)
         indices = slots[:, None]
-        return lambda: flash_mla.flash_mla_sparse_fwd(q, kv, indices, x.scale, _VALUE_DIM, **options)[0]
+        return lambda: flash_mla.flash_mla_sparse_fwd(q, kv, indices, x.scale, VALUE_DIM, **options)[0]
 
     by_request = (case.batch, case.rows_each)
     q, slots, cache = q.unflatten(0, by_request), slots.unflatten(0, by_request), x.cache.planes[0].unsqueeze(2)
     schedule, _ = flash_mla.get_mla_metadata()
-    arguments = (q, cache, None, None, _VALUE_DIM, schedule, None, x.scale, False, True, slots)
+    arguments = (q, cache, None, None, VALUE_DIM, schedule, None, x.scale, False, True, slots)
     flash_mla.flash_mla_with_kvcache(*arguments, **options)  # fills the schedule
     return lambda: flash_mla.flash_mla_with_kvcache(*arguments, **options)[0]
 

@@ -26,6 +26,8 @@ class Report:
             known = Record.__dataclass_fields__
             records = [Record(**{key: row[key] for key in row if key in known}) for row in stored["rows"]]
             return cls({key: stored[key] for key in ("device", "sieveops", "torch", "peers")}, records)
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error.strerror}") from error
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a file that `sieveops bench --json` wrote: {error!r}") from error
 
