@@ -1,0 +1,24 @@
+"""The cases: one module for each op or group of ops, one for the promises that all ops share, and random ones."""
+
+from functools import cache
+
+from sieveops.conformance._case import Case
+from sieveops.conformance._cases import (
+    attention,
+    attention_edges,
+    indexer_topk,
+    indices,
+    logits,
+    merges,
+    promises,
+    properties,
+    storage,
+    topk,
+)
+
+_MODULES = (storage, logits, topk, indexer_topk, attention, attention_edges, merges, indices, promises, properties)
+
+
+@cache
+def all_cases() -> tuple[Case, ...]:
+    return tuple(case for module in _MODULES for cases in module.GROUPS for case in cases)

@@ -1,0 +1,262 @@
+"""What holds for every op: any memory layout, the same bits each time, streams, graphs, tracing and compilation."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+
+from sieveops.conformance import _builders as build
+from sieveops.conformance._buffers import STYLES
+from sieveops.conformance._case import FULL, QUICK, SMALL, Cases
+from sieveops.conformance._cases._shapes import uneven, with_batch
+from sieveops.conformance._trial import Call, Trial, results_of, same_results
+from sieveops.conformance.compare import Mismatch
+from sieveops.dispatch._interface import OPS
+
+Builder = Callable[..., Call]
+_BY_OP = {op: Cases(op) for op in OPS}
+GROUPS = tuple(_BY_OP.values())
+_BUSY_CYCLES = 20_000_000  # about 10 ms
+
+
+def _shuffled(t: Trial, builder: Builder, lengths: Sequence[int], **params: Any) -> Call:
+    """Each call has the same shapes, but gives the lengths, and any ragged rows, to other requests."""
+    if not isinstance(params.get("rows", 1), int):
+        params["rows"] = t.random.sample(params["rows"], len(lengths))
+    return builder(t, lengths=t.random.sample(lengths, len(lengths)), **params)
+
+
+def _over(builder: Builder, lengths: Sequence[int], **params: Any) -> Builder:
+    return partial(_shuffled, builder=builder, lengths=lengths, **params)
+
+
+_RAGGED: dict[str, Any] = {"rows": (1, 5, 0, 2), "padding": 2}
+_LENGTHS = (9000, 257, 3000, 0)
+_WINDOWED: dict[str, Any] = {"format": "fp8_ds_v4", "pattern": "window", "k": 128, "sink": True, "heads": 64}
+
+# Calls small enough for the interpreter, which between them pass every tensor argument.
+_TINY: dict[str, Builder] = {
+    "store": partial(build.store, rope=64),
+    "gather": partial(build.gather, shape=(3, 5)),
+    "quantize_query": partial(build.quantize_query, heads=8),
+    "indexer_logits": partial(build.indexer_logits, rows=(2, 1), heads=32),
+    "topk": partial(build.topk, rows=3, lengths="uneven", starts=True, scores=True),
+    "indexer_topk": partial(build.indexer_topk, rows=2, heads=32, k=66),
+    "sparse_attention": partial(build.sparse_attention, rows=(2, 1), k=32, rope=64, counts=True, sink=True),
+    "merge_partials": partial(build.merge_partials, rows=2, heads=3, sink=True),
+    "merge_topk": build.merge_topk,
+    "to_slots": partial(build.to_slots, rows=(2, 1), kind="packed"),
+    "window_indices": build.window_indices,
+    "localize": build.localize,
+}
+
+# Calls as an engine makes them. A builder's calls differ in their contents, but never in their shapes.
+_SERVING: dict[str, Builder] = {
+    "store": partial(build.store, count=40, page_size=64),
+    "store/index": partial(build.store, format="fp8_index", count=40, page_size=64),
+    "gather": partial(build.gather, shape=(300,), page_size=64),
+    "quantize_query": build.quantize_query,
+    "indexer_logits": _over(build.indexer_logits, _LENGTHS),
+    "indexer_logits/ragged": _over(build.indexer_logits, _LENGTHS, heads=32, **_RAGGED),
+    "topk": partial(build.topk, rows=4, width=70000, k=2048, lengths="uneven", values="rectified"),
+    "topk/many_rows": partial(build.topk, rows=140, width=9000, k=2048, lengths="uneven", scores=True),
+    "indexer_topk": _over(build.indexer_topk, _LENGTHS),
+    "indexer_topk/ragged": _over(build.indexer_topk, _LENGTHS, heads=32, scores=True, **_RAGGED),
+    "sparse_attention": _over(build.sparse_attention, _LENGTHS, heads=128, k=2048),
+    "sparse_attention/ragged": _over(build.sparse_attention, _LENGTHS, k=2048, format="bf16", counts=True, **_RAGGED),
+    "sparse_attention/two_caches": _over(build.sparse_attention, _LENGTHS, extra={"k": 512, "ratio": 4}, **_WINDOWED),
+    "merge_partials": partial(build.merge_partials, parts=8, heads=64),
+    "merge_topk": partial(build.merge_topk, parts=4, width=2048, k=2048, is_sorted=True),
+    "to_slots": _over(build.to_slots, _LENGTHS, k=2048),
+    "window_indices": build.window_indices,
+    "localize": partial(build.localize, k=2048),
+}
+
+
+def _outcome(t: Trial, placed: Call) -> Any:
+    """The results, or for `store` the cache."""
+    result = t.launch(placed)
+    return placed["cache"] if result is None else result
+
+
+def _overwrite(placed: Call, source: Call) -> None:
+    for target, tensor in zip(placed.tensors, source.tensors, strict=True):
+        target.copy_(tensor)
+
+
+def _capture(t: Trial, placed: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
+    graph = torch.cuda.CUDAGraph()
+    t.launch(t.admit(placed))
+    with torch.cuda.graph(graph):
+        result = _outcome(t, placed)
+    return graph, result
+
+
+def _layout(t: Trial, builder: Builder, style: str) -> None:
+    t.check(builder(t), style=style)
+
+
+def _repeatable(t: Trial, builder: Builder) -> None:
+    call = builder(t)
+    first, placed = t.check(call), t.place(call)
+    for _ in range(10 if t.device.type == "cuda" else 1):
+        same_results(_outcome(t, placed), first, "of a second run")
+
+
+def _replay(t: Trial, calls: Sequence[Call]) -> None:
+    """Captures the first call, and replays it over each one's contents with eager calls in between."""
+    placed = t.place(calls[0])
+    graph, result = _capture(t, placed)
+    for call in (*calls[1:], calls[0]):
+        eager = t.check(call)
+        _overwrite(placed, call)
+        graph.replay()
+        same_results(result, eager, "of a replay")
+
+
+def _graph(t: Trial, builder: Builder) -> None:
+    _replay(t, [builder(t) for _ in range(3)])
+
+
+def _graph_of_growing_lengths(t: Trial, builder: Builder) -> None:
+    call = builder(t, lengths=(4000, 4000))
+    _replay(t, [with_batch(call, lengths=t.ints(lengths)) for lengths in ([256, 256], [257, 4000], [1, 0])])
+
+
+def _overlapping_graphs(t: Trial, builder: Builder) -> None:
+    calls = [builder(t), builder(t)]
+    expected, placed = [t.check(call) for call in calls], [t.place(call) for call in calls]
+    captured, streams = [_capture(t, call) for call in placed], [torch.cuda.Stream() for _ in calls]
+    torch.cuda.synchronize()
+    snapshots = []
+    for turn in range(20):
+        for (graph, result), stream, want in zip(captured, streams, expected, strict=True):
+            with torch.cuda.stream(stream):
+                if turn == 0:  # so that the replays queue up, and then run side by side
+                    torch.cuda._sleep(_BUSY_CYCLES)
+                graph.replay()
+                snapshots.append(([each.clone() for each in results_of(result)], want))
+    torch.cuda.synchronize()
+    for got, want in snapshots:
+        same_results(got, want, "of overlapping replays")
+
+
+def _slow_producer(t: Trial, builder: Builder) -> None:
+    """The inputs arrive late on a side stream, and the call may not wait for them on the host."""
+    call, placed, stream = builder(t), t.place(builder(t)), torch.cuda.Stream()
+    expected = t.check(call)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(_BUSY_CYCLES)
+        _overwrite(placed, call)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = _outcome(t, placed)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        same_results(result, expected, "on a side stream")
+
+
+def _other_device(t: Trial, builder: Builder) -> None:
+    call = builder(t)
+    expected, placed = t.check(call), t.place(call)
+    with torch.cuda.device((t.device.index + 1) % torch.cuda.device_count()):
+        result = _outcome(t, placed)
+    same_results(result, expected, "while another device is current")
+
+
+def _traced(t: Trial, builder: Builder) -> None:
+    call, backend = builder(t), t.backend
+    expected, placed, op = t.check(call), t.place(call), call.op
+    torch.compiler.reset()
+    result = torch.compile(lambda arguments: op(**arguments, backend=backend), fullgraph=True, backend="aot_eager")(
+        placed.arguments
+    )
+    same_results(placed["cache"] if result is None else result, expected, "under torch.compile")
+
+
+@contextlib.contextmanager
+def _watch_compilers() -> Iterator[list[str]]:
+    """Lists each kernel that Triton or cuda-python loads, whether compiled afresh or read from a disk cache."""
+    loaded: list[str] = []
+
+    def noting(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            loaded.append(name)
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    with contextlib.ExitStack() as stack:
+        for module, path in (
+            ("triton.compiler", "CompiledKernel.__init__"),
+            ("cuda.bindings.driver", "cuModuleLoadData"),
+        ):
+            with contextlib.suppress(ImportError):
+                *owners, name = path.split(".")
+                owner = getattr(import_module(module), owners[0]) if owners else import_module(module)
+                stack.enter_context(mock.patch.object(owner, name, noting(module, getattr(owner, name))))
+        yield loaded
+
+
+def _no_recompilation(t: Trial, builder: Callable[[Trial, int, int], Call]) -> None:
+    """The warm-up takes powers of two, and one more, for the batch size and the length."""
+    for rows in (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64):
+        for length in (64, 513, 1024, 2049, 4096, 8193, 16384):
+            t.launch(t.move(builder(t, rows, length)))
+    for _ in range(50):
+        placed = t.move(builder(t, t.random.randint(1, 64), t.random.randint(64, 16384)))
+        with _watch_compilers() as loaded:
+            t.launch(placed)
+        if loaded:
+            raise Mismatch(f"a new shape made {loaded[0]} load a kernel after the warm-up")
+
+
+def _resized(builder: Builder, **params: Any) -> Callable[[Trial, int, int], Call]:
+    return lambda t, rows, length: builder(t, lengths=(length, *uneven(rows - 1, 64)), **params)
+
+
+_RESIZED: dict[str, Callable[[Trial, int, int], Call]] = {
+    "store": lambda t, rows, length: build.store(t, count=rows + length // 64),
+    "gather": lambda t, rows, length: build.gather(t, shape=(rows + length // 64,)),
+    "quantize_query": lambda t, rows, _: build.quantize_query(t, rows),
+    "indexer_logits": _resized(build.indexer_logits),
+    "topk": lambda t, rows, length: build.topk(t, rows, length, 2048, lengths="uneven"),
+    "indexer_topk": _resized(build.indexer_topk),
+    "sparse_attention": _resized(build.sparse_attention, heads=64, k=2048),
+    "merge_partials": lambda t, rows, _: build.merge_partials(t, rows=rows),
+    "merge_topk": lambda t, rows, _: build.merge_topk(t, rows=rows),
+    "to_slots": _resized(build.to_slots),
+    "window_indices": lambda t, rows, _: build.window_indices(t, rows),
+    "localize": lambda t, rows, _: build.localize(t, rows),
+}
+
+for op, cases in _BY_OP.items():
+    for style in STYLES[1:]:
+        size = SMALL if style in ("padded", "misaligned") else QUICK
+        cases.add(f"layout/{style}", size, _layout, builder=_TINY[op], style=style)
+    cases.add("promise/torch_compile", FULL, _traced, builder=_TINY[op])
+    cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, builder=_RESIZED[op])
+
+for key, builder in _SERVING.items():
+    op, _, variant = key.partition("/")
+    cases, suffix = _BY_OP[op], f"/{variant}" if variant else ""
+    for style in ("padded", "misaligned", "transposed"):
+        cases.add(f"layout/{style}/serving{suffix}", FULL if variant else QUICK, _layout, builder=builder, style=style)
+    cases.add(f"promise/repeatable{suffix}", QUICK, _repeatable, builder=builder)
+    cases.add(f"promise/graph{suffix}", QUICK, _graph, gpus=1, builder=builder)
+    cases.add(f"promise/overlapping_graphs{suffix}", QUICK, _overlapping_graphs, gpus=1, builder=builder)
+    cases.add(f"promise/slow_producer{suffix}", QUICK, _slow_producer, gpus=1, builder=builder)
+    cases.add(f"promise/other_device{suffix}", QUICK, _other_device, gpus=2, builder=builder)
+
+for op, builder in (
+    ("indexer_logits", build.indexer_logits),
+    ("indexer_topk", build.indexer_topk),
+    ("sparse_attention", partial(build.sparse_attention, heads=64, k=2048, pattern="holes")),
+    ("to_slots", partial(build.to_slots, k=2048)),
+):
+    _BY_OP[op].add("promise/graph/growing_lengths", QUICK, _graph_of_growing_lengths, gpus=1, builder=builder)
