@@ -36,6 +36,8 @@ class Scene(NamedTuple):
 
 
 def can_hold(format: str, held: str) -> bool:
+    if held in ("by_page", "padded_pages"):
+        return format not in PLAIN_FORMATS  # whose width a flat page would hide
     return held != "spaced_tokens" or not FORMATS[format].layout(128).planar
 
 
