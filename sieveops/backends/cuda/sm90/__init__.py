@@ -2,9 +2,13 @@
 
 from sieveops.backends.cuda._backend import CudaBackend, OpModule
 from sieveops.backends.cuda._neutral import NEUTRAL_OPS
+from sieveops.backends.cuda.sm90 import attention, indexer_topk, logits
 
 _OPS: dict[str, OpModule] = {
     **NEUTRAL_OPS,
+    "indexer_logits": logits,
+    "indexer_topk": indexer_topk,
+    "sparse_attention": attention,
 }
 
 
