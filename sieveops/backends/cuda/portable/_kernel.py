@@ -18,7 +18,7 @@ TYPES = {
 }
 CHUNK = 8
 
-_THREADS = 256
+_THREADS = 128  # on an H100, 256 is up to 3% slower in a large merge and 512 up to 12%
 
 
 @dataclass(frozen=True)
