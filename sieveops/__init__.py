@@ -1,7 +1,7 @@
 """Sparse attention operators with one meaning on every chip."""
 
+from sieveops import _ascend_setup, dcp, speculative  # noqa: F401
 from sieveops import backends as _builtin
-from sieveops import dcp, speculative
 from sieveops._batch import Batch
 from sieveops._cache import PagedCache
 from sieveops._preferred import preferred_formats

@@ -4,9 +4,13 @@ import argparse
 
 import torch
 
+from sieveops._ascend_setup import load_torch_npu
+
 
 def find_device(name: str | None) -> torch.device:
     """The device that `--device` names. The default is the accelerator, else the CPU."""
+    if name and name.startswith("npu"):
+        load_torch_npu()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name or accelerator or "cpu")

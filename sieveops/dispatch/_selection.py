@@ -126,10 +126,12 @@ def _fused_or_by_parts(op: str, fused: Candidate, parts: Sequence[Explanation]) 
     if fused.supported:
         return fused
     own = [next(each for each in part.candidates if each.name == fused.name) for part in parts]
+    has_fused_form = _registry.backends()[fused.name].implements(op)
     if all(each.supported for each in own):
-        return Candidate(fused.name, True, (), min(each.priority for each in own))
+        notes = tuple(f"not fused: {reason}" for reason in fused.reasons if has_fused_form)
+        return Candidate(fused.name, True, notes, min(each.priority for each in own))
     reasons = [reason for each in own if not each.supported for reason in each.reasons]
-    if _registry.backends()[fused.name].implements(op):
+    if has_fused_form:
         reasons = list(fused.reasons)
     return Candidate(fused.name, False, tuple(dict.fromkeys(reasons)))
 

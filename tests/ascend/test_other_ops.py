@@ -30,9 +30,9 @@ def test_merge_beyond_the_vendors_limits(npu, parts, dim):
 def test_store_skips_slots_outside_the_cache(npu, format):
     want, _ = scenes.paged(format, [20], 16, None if FORMATS[format].dims else 576)
     cache = npu.put(so.PagedCache(format, *(plane.clone() for plane in want.planes)))
-    for slots in (ints([-1, 21, -1, want.num_slots, 3]), ints([-1] * 5)):
+    for slots in (ints([21, -1, 3, want.num_slots, -1]), ints([-1] * 5)):
         values = torch.randn(5, want.dim).bfloat16()
-        values[[0, 2, 3]] = torch.nan
+        values[[1, 3, 4]] = torch.nan
         so.store(cache, *npu.put((values, slots)))
         oracle.store(want, values, slots)
         for got, expected in zip(cache.planes, want.planes, strict=True):

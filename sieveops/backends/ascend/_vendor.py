@@ -4,12 +4,13 @@ import ctypes
 import os
 from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from sieveops._ascend_setup import SET_UP_CANN, load_torch_npu
 
 ATTENTION = "npu_sparse_flash_attention"
 QUANTIZED_ATTENTION = "npu_kv_quant_sparse_flash_attention"
@@ -28,7 +29,6 @@ _NEEDS = {
     SCATTER: ("aclnnScatterNdUpdate", set()),
 }
 _SINKS_KERNEL = "aclnnSparseFlashAttentionV2"
-_SET_UP_CANN = "install the CANN toolkit and ops package that match torch_npu, and source CANN's set_env.sh"
 
 
 def op(name: str) -> Any:
@@ -39,18 +39,16 @@ def op(name: str) -> Any:
 def obstacle(name: str) -> str | None:
     """Why an op cannot run on this machine and what to do about it, or None."""
     try:
-        import_module("torch_npu")
-    except (ImportError, OSError, RuntimeError) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            return 'torch_npu is not installed: run pip install ".[ascend]" in the sieveops checkout'
-        return f"torch_npu failed to load ({error}): {_SET_UP_CANN}"
+        load_torch_npu()
+    except ValueError as error:
+        return str(error)
     kernel, arguments = _NEEDS[name]
     if not hasattr(torch.ops.npu, name):
         return f"this torch_npu has no {name}: upgrade it to 2.9.0 or later"
     if missing := arguments - _argument_names(name):
         return f"this torch_npu's {name} lacks {', '.join(sorted(missing))}: upgrade it to 2.9.0 or later"
     if not has_kernel(kernel):
-        return f"CANN is missing or too old, as no libopapi library has {kernel}: {_SET_UP_CANN}"
+        return f"CANN is missing or too old, as no libopapi library has {kernel}: {SET_UP_CANN}"
     return None
 
 

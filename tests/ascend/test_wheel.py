@@ -1,0 +1,41 @@
+"""What only the real torch_npu wheel can show. `ci/ascend` runs these."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from sieveops.dispatch._hardware import probe
+from tests.ascend.simulator import on_wheel, rules
+
+pytestmark = pytest.mark.skipif(not on_wheel.SOC, reason="runs under ci/ascend")
+
+
+def python(*arguments, **variables):
+    done = subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_the_chip_is_read_from_the_tensors_device(npu):
+    assert probe(npu.put(torch.ones(1)).device).name == npu.chip
+
+
+def test_an_op_that_torch_npu_lacks_breaks_the_rules(npu):
+    values = npu.put(torch.ones(4))
+    with rules.Rules(npu.chip, []), pytest.raises(rules.Violation, match="between the host and the device"):
+        torch.special.zeta(values, values)
+
+
+@pytest.mark.skipif(on_wheel.SOC != "Ascend910B3", reason="the same for every chip")
+class TestMachines:
+    def test_an_unknown_soc(self):
+        status, output = python("-m", "sieveops", "explain", "sparse_attention", SIMULATED_SOC="Ascend310P3")
+        assert status == 0 and "on npu: torch" in output and "SoC 202 is not an Ascend A2" in output
+
+    @pytest.mark.parametrize("autoload", ["0", "1"])
+    def test_without_cann(self, autoload):
+        command = ("-m", "sieveops", "info", "--device", "npu")
+        status, output = python(*command, LD_LIBRARY_PATH="", TORCH_DEVICE_BACKEND_AUTOLOAD=autoload)
+        assert status != 0 and "source CANN's set_env.sh" in output.splitlines()[-1]
