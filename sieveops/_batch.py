@@ -193,6 +193,7 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> Batch:
     return batch
 
 
+torch.serialization.add_safe_globals([Batch])
 pytree.register_pytree_node(
     Batch, _flatten, _unflatten, serialized_type_name="sieveops.Batch", flatten_with_keys_fn=_flatten_with_keys
 )

@@ -1,7 +1,7 @@
 """`PagedCache`: a named byte layout over the caller's tensors."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -100,8 +100,11 @@ class PagedCache:
         """All that an op's checks and selection read of this cache. A string keeps its hash."""
         return f"{self!r} {self._alignment} {self._packing} {self._page_stride}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(PagedCache, page_size=self.page_size), (self.format, *self.planes)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": self.format, "planes": self.planes, "page_size": self.page_size}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PagedCache.__init__(self, state["format"], *state["planes"], page_size=state["page_size"])
 
     def __repr__(self) -> str:
         return (
@@ -131,6 +134,8 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> PagedCache:
     return cache
 
 
+# A saved export holds its example inputs, and loads them with `weights_only`.
+torch.serialization.add_safe_globals([PagedCache])
 pytree.register_pytree_node(
     PagedCache,
     lambda cache: (list(cache.planes), [cache.format, cache.page_size]),

@@ -58,7 +58,7 @@ def _check_plane_type(name: str, tensor: Tensor, plane: Plane, first: Tensor) ->
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if "fnuz" in str(tensor.dtype):
         raise TypeError(f"{name} is {tensor.dtype}: fnuz bytes differ from the float8_e4m3fn that formats hold")
-    allowed = _BYTE_DTYPES if plane.dtype == BYTE else (plane.dtype,)
+    allowed: tuple[torch.dtype, ...] = _BYTE_DTYPES if plane.dtype == BYTE else (plane.dtype,)
     if plane.name == "scales":
         allowed = (*allowed, BYTE)
     if tensor.dtype not in allowed:

@@ -16,7 +16,7 @@ from sieveops._cache import PagedCache
 from sieveops._formats import E4M3
 
 _LIBRARY = torch.library.Library("sieveops", "DEF")
-_SCALARS = {int: "SymInt", float: "float", bool: "bool", torch.dtype: "ScalarType"}
+_SCALARS: dict[Any, str] = {int: "SymInt", float: "float", bool: "bool", torch.dtype: "ScalarType"}
 # opcheck cannot compare fp8 tensors, so these arguments, which are never uint8 otherwise, travel as bytes.
 _MAY_BE_FP8 = ("q", "out")
 

@@ -78,7 +78,7 @@ class Op(Generic[Call]):
     def _run_eagerly(self, call: Call, backend: str | None, *, traceable: bool = True) -> None:
         """Checks and selection take longer than a launch too, so a call like an earlier one follows its plan."""
         try:
-            key = (self, backend, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
+            key: Any = (self, backend, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
             plan = plans.get(key)
         except (AttributeError, TypeError):
             key = plan = None
