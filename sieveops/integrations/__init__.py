@@ -1,0 +1,1 @@
+"""Runs other libraries' models on sieveops. Each module needs its library installed."""
