@@ -136,8 +136,8 @@ def _every_exponent(t: Trial, rows: int, width: int) -> Tensor:
     return t.integers(-(2**31), 2**31, rows, width).view(FP32)
 
 
-def _sprinkled(t: Trial, rows: int, width: int, share: float, values: Sequence[float]) -> Tensor:
-    return t.normal(rows, width).where(t.uniform(rows, width) >= share, t.among(values, rows, width))
+def _sprinkled(t: Trial, shape: Sequence[int], share: float, values: Sequence[float]) -> Tensor:
+    return t.normal(*shape).where(t.uniform(*shape) >= share, t.among(values, *shape))
 
 
 SCORES: dict[str, Any] = {
@@ -152,8 +152,8 @@ SCORES: dict[str, Any] = {
     "subnormal": lambda t, *shape: (t.integers(0, 999, *shape) + t.integers(-1, 1, *shape) * (1 << 30) * 2).view(FP32),
     "any_bits": _every_exponent,
     "beyond_fp16": lambda t, *shape: t.normal(*shape) * 1e30,
-    "non_finite": lambda t, *shape: _sprinkled(t, *shape, 0.1, [math.nan, -math.nan, math.inf, -math.inf]),
-    "mostly_masked": lambda t, *shape: _sprinkled(t, *shape, 0.97, [math.nan, -math.inf]),
+    "non_finite": lambda t, *shape: _sprinkled(t, shape, 0.1, [math.nan, -math.nan, math.inf, -math.inf]),
+    "mostly_masked": lambda t, *shape: _sprinkled(t, shape, 0.97, [math.nan, -math.inf]),
     "lowest_finite": lambda t, *shape: t.among([-math.inf, torch.finfo(FP32).min], *shape),
     "rising": lambda t, *shape: t.normal(*shape).sort(1).values,
     "falling": lambda t, *shape: t.normal(*shape).sort(1, descending=True).values,

@@ -1,5 +1,6 @@
 """The oracle's own reading of the cache formats. It shares no table and no code with the backends, on purpose."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ E4M3 = torch.float8_e4m3fn
 _PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """One kind of element of every token: a `[pages, page_size, n]` view of a plane, and what its bytes mean."""
 
     view: Tensor

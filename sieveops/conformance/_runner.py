@@ -4,11 +4,11 @@ import time
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Literal
 
 import torch
 
+from sieveops._ascend_setup import load_torch_npu
 from sieveops.conformance._case import Case
 from sieveops.conformance._trial import DeclinedError, Trial
 from sieveops.conformance.compare import Mismatch
@@ -35,7 +35,7 @@ class Runner:
     def load_device(self) -> torch.device:
         """The device with its index, made current if it is a GPU."""
         if self.device.startswith("npu"):
-            import_module("torch_npu")
+            load_torch_npu()
         device = torch.empty(0, device=self.device).device
         if device.type == "cuda":
             torch.cuda.set_device(device)

@@ -42,9 +42,11 @@ def with_batch(call: Call, **changes: Tensor) -> Call:
     batch = call["batch"]
     if "plain_topk" in call.arguments:
         call = call.but(plain_topk=False)
-    parts = {name: changes.get(name, getattr(batch, name)) for name in ("lengths", "block_table", "cu_seqlens_q")}
+    parts: dict[str, Any] = {
+        name: changes.get(name, getattr(batch, name)) for name in ("lengths", "block_table", "cu_seqlens_q")
+    }
     if batch.is_causal:
-        options = {"compress_ratio": batch.compress_ratio, "max_length": batch.max_length}
+        options: dict[str, Any] = {"compress_ratio": batch.compress_ratio, "max_length": batch.max_length}
         return call.but(batch=Batch.causal(parts.pop("lengths"), **parts, **options))
     return call.but(batch=Batch(**parts, starts=changes.get("starts", batch.starts), max_length=batch.max_length))
 

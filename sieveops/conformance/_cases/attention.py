@@ -12,6 +12,7 @@ from sieveops.conformance._scenes import HOLDINGS, INDEX_FORMATS, KV_FORMATS, ca
 
 cases = Cases("sparse_attention")
 GROUPS = (cases,)
+params: dict[str, Any]
 attention = build.sparse_attention
 _FAST_FORMATS = ("fp8_ds_mla", "bf16", "fp8_ds_v4")
 _DECODE: dict[str, Any] = {"heads": 64, "k": 512, "lengths": (3000, 300)}

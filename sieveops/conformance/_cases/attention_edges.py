@@ -18,6 +18,7 @@ from sieveops.conformance._trial import Call, Trial, same_results
 
 cases = Cases("sparse_attention")
 GROUPS = (cases,)
+params: dict[str, Any]
 attention = build.sparse_attention
 
 

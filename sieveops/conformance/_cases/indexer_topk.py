@@ -14,6 +14,7 @@ from sieveops.conformance._trial import Call, Trial, same_results
 
 cases = Cases("indexer_topk")
 GROUPS = (cases,)
+params: dict[str, Any]
 picks = build.indexer_topk
 
 add_batch_cases(cases, picks, heads=32, k=66)
@@ -69,9 +70,11 @@ for kind in ("causal", "paged", "packed"):
 
 
 def _tied(t: Trial, length: int, k: int) -> None:
-    """With no weights every logit is exactly zero, so the lowest positions win."""
+    """With no weights every logit is exactly zero, and our own kernels give ties to the lowest positions."""
     call = picks(t, lengths=(length, length - 1), k=k)
-    compare.exact(t.run(call.but(weights=call["weights"] * 0)), t.arange(k).expand(2, k), "positions")
+    result = t.check(call.but(weights=call["weights"] * 0))
+    if t.has_invariant_logits:
+        compare.exact(result, t.arange(k).expand(2, k), "positions")
 
 
 cases.add("ties", SMALL, _tied, length=150, k=32)

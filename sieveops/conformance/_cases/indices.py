@@ -1,5 +1,7 @@
 """`to_slots`, `window_indices` and `localize`."""
 
+from typing import Any
+
 import torch
 
 from sieveops import ops
@@ -12,6 +14,7 @@ from sieveops.conformance._scenes import INT32_MAX, empty_cache, garbage
 from sieveops.conformance._trial import Call, Trial
 
 slots, windows, shards = GROUPS = Cases("to_slots"), Cases("window_indices"), Cases("localize")
+params: dict[str, Any]
 
 add_batch_cases(slots, build.to_slots)
 for page_size in (1, 2, 7, 256):

@@ -1,6 +1,7 @@
 """`merge_partials` and `merge_topk`."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from sieveops.conformance._scenes import INT32_MAX
 from sieveops.conformance._trial import Call, Trial
 
 partials, candidates = GROUPS = Cases("merge_partials"), Cases("merge_topk")
+params: dict[str, Any]
 
 for dtype in FLOATS:
     partials.add(label(dtype), SMALL, build.merge_partials, dtype=dtype, rows=2, heads=4)

@@ -72,7 +72,7 @@ def _indexer_logits(t: Trial, roams: bool) -> Call:
 
 def _topk(t: Trial, roams: bool) -> Call:
     k = _size(t, 5000) if roams else t.random.choice((512, 1024, 2048))
-    params = {"values": t.random.choice(list(SCORES)), "starts": _flip(t), "scores": _flip(t)}
+    params: dict[str, Any] = {"values": t.random.choice(list(SCORES)), "starts": _flip(t), "scores": _flip(t)}
     dtype, lengths = t.random.choice(FLOATS) if roams else torch.float32, t.random.choice((None, "uneven"))
     return build.topk(t, _size(t, 20), k // 2 + _size(t, 100_000), k, dtype=dtype, lengths=lengths, **params)
 

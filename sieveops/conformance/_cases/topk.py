@@ -1,6 +1,8 @@
 """`topk`."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,6 +17,8 @@ from sieveops.conformance._trial import Call, Trial
 cases = Cases("topk")
 GROUPS = (cases,)
 topk = build.topk
+params: dict[str, Any]
+lengths: Sequence[int] | str | None
 
 for values in SCORES:
     cases.add(f"{values}/2x300", SMALL, topk, values=values, scores=True)

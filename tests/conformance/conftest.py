@@ -1,0 +1,31 @@
+import pytest
+
+from sieveops.dispatch import Backend, Support, backends, hookimpl, register_plugin, unregister_plugin
+from sieveops.dispatch._interface import FEATURES
+
+
+@pytest.fixture
+def fake_backend():
+    """Registers a backend named "fake", whose one op is `kernel(call, right)`; `right` is the torch backend's."""
+    plugins = []
+
+    def register(op, kernel, support=None):
+        right = getattr(backends()["torch"], op)
+
+        class Fake(Backend):
+            name, features = "fake", FEATURES
+
+            def supports_combination(self, combination):
+                return support(combination) if support else Support.yes(-1)
+
+            @hookimpl
+            def sieveops_backends(self):
+                return [self]
+
+        plugins.append(Fake())
+        setattr(plugins[-1], op, lambda call: kernel(call, right))
+        register_plugin(plugins[-1])
+
+    yield register
+    for plugin in plugins:
+        unregister_plugin(plugin)

@@ -1,0 +1,203 @@
+"""The small cases alone must catch each of these mistakes, and by a wrong result rather than by a crash."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import sieveops as so
+from sieveops.conformance._case import SMALL, choose
+from sieveops.conformance._cases import all_cases
+from sieveops.conformance._runner import Runner
+
+WRONG = {}
+
+
+def wrong(op):
+    def register(kernel):
+        WRONG[kernel.__name__] = op, kernel
+
+    return register
+
+
+@wrong("sparse_attention")
+def base_2_lse(call, right):
+    right(call)
+    if call.out_lse is not None:
+        call.out_lse /= math.log(2)
+
+
+@wrong("sparse_attention")
+def plus_inf_for_empty_rows(call, right):
+    right(call)
+    if call.out_lse is not None:
+        call.out_lse.masked_fill_(call.out_lse == -math.inf, math.inf)
+
+
+@wrong("sparse_attention")
+def ignores_a_small_q(call, right):
+    right(replace(call, q=call.q * 0) if call.q.abs().max() < 1 else call)
+
+
+@wrong("sparse_attention")
+def drops_the_last_keys(call, right):
+    right(
+        call if call.indices is None else replace(call, indices=call.indices[:, : call.indices.shape[1] // 8 * 8 - 1])
+    )
+
+
+@wrong("sparse_attention")
+def stops_at_the_first_hole(call, right):
+    if call.indices is not None:
+        call = replace(call, indices=call.indices.where((call.indices < 0).cumsum(1) == 0, -1))
+    right(call)
+
+
+@wrong("sparse_attention")
+def sink_in_the_lse(call, right):
+    right(call)
+    if call.sink is not None and call.out_lse is not None:
+        call.out_lse.copy_(call.out_lse.logaddexp(call.sink))
+
+
+@wrong("sparse_attention")
+def one_percent_off_in_the_last_head(call, right):
+    right(call)
+    call.out[:, -1] *= 1.01
+
+
+@wrong("sparse_attention")
+def leaves_empty_rows_unwritten(call, right):
+    out = torch.empty_like(call.out)
+    right(replace(call, out=out))
+    call.out.copy_(out.where(out.any(-1, keepdim=True), call.out))
+
+
+@wrong("sparse_attention")
+def masks_by_multiplying(call, right):
+    right(call)
+    if call.indices is not None and call.cache.num_slots:
+        first = so.gather(call.cache, torch.tensor([0]))[:, : call.value_dim]
+        call.out[(call.indices < 0).any(1)] += 0 * first
+
+
+@wrong("sparse_attention")
+def ignores_the_page_stride(call, right):
+    plane, *others = call.cache.planes
+    dense = plane.as_strided(plane.shape, plane.contiguous().stride())
+    right(replace(call, cache=so.PagedCache(call.cache.format, dense, *others, page_size=call.cache.page_size)))
+
+
+@wrong("indexer_logits")
+def reads_a_planar_page_by_token(call, right):
+    if call.cache.format == "fp8_index":
+        plane = call.cache.planes[0]
+        call = replace(call, cache=so.PagedCache("fp8_index_split", plane[..., :128], plane[..., 128:]))
+    right(call)
+
+
+@wrong("indexer_logits")
+def takes_weights_as_positive(call, right):
+    right(replace(call, weights=call.weights.abs()))
+
+
+@wrong("indexer_logits")
+def overflows_fp16(call, right):
+    wide = torch.empty(call.out.shape)
+    right(replace(call, out=wide, out_dtype=torch.float32))
+    call.out.copy_(wide)
+
+
+@wrong("indexer_logits")
+def clamps_bad_pages(call, right):
+    batch = call.batch
+    if batch.is_causal and batch.block_table is not None:
+        table = batch.block_table.clamp(0, call.cache.num_pages - 1)
+        options = {"cu_seqlens_q": batch.cu_seqlens_q, "max_length": batch.max_length}
+        batch = so.Batch.causal(batch.lengths, table, compress_ratio=batch.compress_ratio, **options)
+    right(replace(call, batch=batch))
+
+
+@wrong("topk")
+def ties_to_the_highest_position(call, right):
+    right(call)
+    if call.lengths is None and call.column_starts is None:
+        mirrored = so.topk(call.scores.flip(1), call.k)
+        full = (mirrored >= 0).all(1)
+        call.out[full] = (call.scores.shape[1] - 1 - mirrored.flip(1))[full]
+
+
+@wrong("topk")
+def ranks_minus_zero_below_zero(call, right):
+    is_minus_zero = (call.scores == 0) & call.scores.signbit()
+    right(call)
+    right(replace(call, scores=call.scores.masked_fill(is_minus_zero, -1e-45), return_scores=False, out_scores=None))
+
+
+@wrong("topk")
+def ranks_by_16_bits(call, right):
+    right(call)
+    right(replace(call, scores=call.scores.bfloat16(), return_scores=False, out_scores=None))
+
+
+@wrong("topk")
+def picks_nan(call, right):
+    right(replace(call, scores=call.scores.where(~call.scores.isnan(), math.inf)))
+
+
+@wrong("topk")
+def writes_past_its_result(call, right):
+    right(call)
+    if call.out.is_contiguous():
+        call.out.as_strided((call.out.numel() + 1,), (1,))[-1] = -1
+
+
+@wrong("topk")
+def scribbles_on_its_input(call, right):
+    right(call)
+    call.scores.nan_to_num_()
+
+
+@wrong("store")
+def stores_padded_rows_at_slot_0(call, right):
+    right(replace(call, slots=call.slots.clamp(min=0)))
+
+
+@wrong("store")
+def rounds_twice(call, right):
+    right(replace(call, values=call.values.bfloat16(), rope=None if call.rope is None else call.rope.bfloat16()))
+
+
+@wrong("gather")
+def wraps_int64_slots(call, right):
+    right(replace(call, slots=call.slots.int()))
+
+
+@wrong("merge_partials")
+def uses_empty_parts(call, right):
+    right(call)
+    call.out += 0 * call.outs.sum(0)
+
+
+@wrong("merge_topk")
+def picks_missing_candidates(call, right):
+    right(replace(call, positions=call.positions.abs()))
+
+
+def failures_of(op):
+    outcomes = Runner("cpu").run_all(choose(all_cases(), SMALL, [op]), ["fake"])
+    return (outcome.details[0] for outcome in outcomes if outcome.status == "failed")
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_backend_is_caught(fake_backend, name):
+    op, kernel = WRONG[name]
+    fake_backend(op, kernel)
+    assert any(" wrong" in message or "was written to" in message for message in failures_of(op))
+
+
+@pytest.mark.parametrize("op", sorted({op for op, _ in WRONG.values()}))
+def test_the_same_backend_passes_without_its_mistake(fake_backend, op):
+    fake_backend(op, lambda call, right: right(call))
+    assert list(failures_of(op)) == []
