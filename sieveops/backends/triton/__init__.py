@@ -1,3 +1,99 @@
-from sieveops.dispatch import Backend
+"""The `triton` backend: every op and format on every GPU. Triton is imported when the first op runs."""
 
-BACKENDS: list[Backend] = []
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from os import environ
+from typing import Any
+
+from sieveops.backends.triton._chips import OLDEST_CAPABILITY
+from sieveops.dispatch import Backend, Combination, Support
+from sieveops.dispatch._interface import FEATURES
+
+_PRIORITY = 20
+_ONLY_WHEN_FORCED = -10
+_OLDEST_TRITON = (3, 6)
+_MODULES = {
+    "store": "_storage",
+    "gather": "_storage",
+    "quantize_query": "_storage",
+    "indexer_logits": "_logits",
+    "topk": "_topk",
+    "indexer_topk": "_logits",
+    "sparse_attention": "_attention",
+    "merge_partials": "_merge_partials",
+    "merge_topk": "_merge_topk",
+    "to_slots": "_indices",
+    "window_indices": "_indices",
+    "localize": "_indices",
+}
+
+
+def implementation(op: str) -> Callable[[Any, Any], None]:
+    """The function that runs an op, given its call and a `Device`."""
+    return getattr(import_module(f"{__name__}.{_MODULES[op]}"), op)
+
+
+def _method(op: str) -> Callable[[Any], None]:
+    @cache
+    def load() -> tuple[Any, Any]:
+        return implementation(op), import_module(f"{__name__}._launch").device_for
+
+    def run(call: Any) -> None:
+        function, device_for = load()
+        function(call, device_for((call.values if op == "store" else call.out).device))
+
+    return run
+
+
+def triton_problem() -> str | None:
+    """Why the installed Triton cannot be used, if so. It imports Triton."""
+    if "triton" not in sys.modules and find_spec("triton") is None:
+        return "needs the triton package, which is not installed"
+    version = import_module("triton").__version__
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
+        return f"needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, got {version}"
+    return None
+
+
+def is_interpreting() -> bool:
+    return environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _interpreter_problem() -> str | None:
+    if not is_interpreting():
+        return "runs on a CPU only under TRITON_INTERPRET=1"
+    if problem := triton_problem():
+        return problem
+    if find_spec("numpy") is None:
+        return "Triton's interpreter needs the numpy package, which is not installed"
+    if isinstance(import_module("triton.language").sum, import_module("triton").JITFunction):
+        return "TRITON_INTERPRET=1 must be set before Triton is imported"
+    return None
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    features = FEATURES
+    verification = "run on an H100, with every chip's tile sizes; compiled for the other chips"
+
+    def __init__(self) -> None:
+        for op in _MODULES:
+            setattr(self, op, _method(op))
+
+    def supports_combination(self, combination: Combination) -> Support:
+        hardware = combination.hardware
+        if hardware.device_type == "cpu":
+            problem = _interpreter_problem()
+            return Support.no(problem) if problem else Support.yes(_ONLY_WHEN_FORCED, ("interpreted, so slow",))
+        if hardware.device_type != "cuda":
+            return Support.no(f"needs an NVIDIA or AMD GPU, got {hardware.name}")
+        if 0 < hardware.capability < OLDEST_CAPABILITY:
+            return Support.no(f"needs sm{OLDEST_CAPABILITY} or later, got {hardware.name}")
+        problem = None if hardware.assumed else triton_problem()
+        return Support.no(problem) if problem else Support.yes(_PRIORITY)
+
+
+BACKENDS: list[Backend] = [TritonBackend()]

@@ -1,0 +1,184 @@
+"""`sparse_attention`: chooses a kernel for each cache, splits the keys, and joins the shares."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from sieveops._batch import Batch
+from sieveops._cache import PagedCache
+from sieveops._formats import Layout
+from sieveops.backends.triton._attention_kernels import (
+    GENERAL_HEADS,
+    LISTED,
+    TAIL,
+    Tiling,
+    general_kernel,
+    tiled_kernel,
+)
+from sieveops.backends.triton._batch_view import view_batch
+from sieveops.backends.triton._cache_view import VECTOR_ALIGNMENT, codec_of, view_cache
+from sieveops.backends.triton._chips import AttentionTile, AttentionTiles
+from sieveops.backends.triton._language import DTYPES
+from sieveops.backends.triton._launch import Device, Launch, aligned, is_aligned, realigned, strided
+from sieveops.backends.triton._merge_partials import join_shares
+from sieveops.backends.triton._softmax import LOG2_E, Partials, Picks, Results
+from sieveops.backends.triton._topk import row_runs
+from sieveops.dispatch import SparseAttentionCall
+from sieveops.dispatch._calls import DEFAULT_SCRATCH_BYTES
+
+MAX_FRONT = 512
+_MIN_FRONT = 64
+_VECTOR = 16  # elements; widths that are multiples of it keep every load and store whole
+_MAX_SHARES = 64
+_MIN_SHARE = 64  # keys
+
+
+class Source(NamedTuple):
+    cache: PagedCache
+    indices: Tensor | None
+    counts: Tensor | None
+    batch: Batch | None
+
+    @property
+    def width(self) -> int:
+        """The most keys that a row may attend to."""
+        if self.indices is not None:
+            return self.indices.shape[1]
+        return 0 if self.batch is None else self.batch.length_limit(self.cache)
+
+
+class Plan(NamedTuple):
+    """How one cache is attended to. `launch` takes the grid and the arguments that all kernels share."""
+
+    programs_each: int  # for a row and a share
+    resident: int  # how many programs the GPU holds at once
+    vectorized: bool
+    launch: Callable[[int, int, tuple[Any, ...]], Launch]
+
+
+Planner = Callable[[SparseAttentionCall, Source, Device], Plan]
+
+
+def sparse_attention(call: SparseAttentionCall, device: Device) -> None:
+    run_attention(call, device, _plan)
+
+
+def run_attention(call: SparseAttentionCall, device: Device, planner: Planner) -> None:
+    num_rows, heads, value_dim = call.out.shape
+    sources = [Source(call.cache, call.indices, call.counts, call.batch)]
+    if call.extra_cache is not None:
+        sources.append(Source(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch))
+    plans = [planner(call, source, device) for source in sources]
+    shares = [_count_shares(call, source, plan) for source, plan in zip(sources, plans, strict=True)]
+
+    vectorized = any(plan.vectorized for plan in plans)
+    out = call.out if not vectorized or is_aligned(call.out) else call.out.new_empty(call.out.shape)
+    unused = out.new_empty((0, 0), dtype=torch.float32)
+    optional = (call.out_lse, call.out_max, call.sink)
+    lse, peak, sink = (unused if tensor is None else tensor for tensor in optional)
+    flags = (int(tensor is not None) for tensor in optional)
+    results = Results((aligned if vectorized else strided)(out), strided(lse), strided(peak), sink, *flags, heads)
+
+    num_shares, padded = sum(shares), triton.cdiv(value_dim, 4) * 4
+    pairs_each = heads if num_shares > 1 else 0
+    listed = max(
+        plan.programs_each * min(source.width, LISTED.value) for source, plan in zip(sources, plans, strict=True)
+    )
+    for rows in row_runs(num_rows, DEFAULT_SCRATCH_BYTES, 4 * num_shares * (pairs_each * (padded + 4) + listed)):
+        count = rows.stop - rows.start
+        scratch = unused.new_empty((count * pairs_each, num_shares, padded + 4))
+        partials = Partials(aligned(scratch), strided(scratch[:, :, padded:]), rows.start, 0, num_shares)
+        for source, plan, its_shares in zip(sources, plans, shares, strict=True):
+            keys = (view_cache(source.cache, vectorized=plan.vectorized), *_view_picks(source, num_rows, unused))
+            device.run(plan.launch(count, its_shares, (*keys, call.scale * LOG2_E.value, results, partials)))
+            partials = partials._replace(first_share=partials.first_share + its_shares)
+        if num_shares > 1:
+            join_shares(device, results, partials, count * heads, value_dim)
+        del scratch, partials  # before the next run's are allocated
+    if out is not call.out:
+        call.out.copy_(out)
+
+
+def tiling_objections(dtype: torch.dtype, layout: Layout, alignment: int, dim: int, value_dim: int) -> list[str]:
+    """Why a tiled kernel cannot attend to such a cache."""
+    reasons = []
+    if dtype.itemsize != 2:
+        reasons.append(f"needs a bf16 or fp16 query, got {dtype}")
+    elif layout.scales is None and layout.values.dtype != dtype:
+        reasons.append(f"needs a quantised cache or one of q's type {dtype}, got {layout.values.dtype}")
+    if alignment < VECTOR_ALIGNMENT:
+        reasons.append(f"needs cache rows aligned to {VECTOR_ALIGNMENT} bytes, got {alignment}")
+    if dim % _VECTOR or value_dim % _VECTOR or dim > MAX_FRONT + TAIL.value:
+        widest = MAX_FRONT + TAIL.value
+        reasons.append(f"needs widths in multiples of {_VECTOR} up to {widest}, got {dim} with values of {value_dim}")
+    return reasons
+
+
+def tiling_for(call: SparseAttentionCall, cache: PagedCache, tile: AttentionTile) -> Tiling:
+    front = min(cache.layout.values.count, MAX_FRONT)
+    padded = max(triton.next_power_of_2(front), _MIN_FRONT)
+    shape = (front, padded, _query_width(call) - front, call.value_dim)
+    return Tiling(DTYPES[call.q.dtype], tile.heads, tile.keys, tile.keys_first, tile.prefetch, tile.pinned, *shape)
+
+
+def split_query(call: SparseAttentionCall, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    """The query's front and tail, both aligned. Without a tail, the front stands in for it."""
+    if call.q_rope is not None and call.q.shape[2] == tiling.front:
+        return realigned(call.q), realigned(call.q_rope)
+    q = realigned(_whole_query(call))
+    return q[:, :, : tiling.front], q[:, :, tiling.front :] if tiling.tail else q
+
+
+def choose_tile(tiles: AttentionTiles, heads: int) -> AttentionTile:
+    return tiles.few_heads if heads <= 2 * tiles.few_heads.heads else tiles.many_heads
+
+
+def _plan(call: SparseAttentionCall, source: Source, device: Device) -> Plan:
+    cache, chip, heads, dim = source.cache, device.chip, call.q.shape[1], _query_width(call)
+    codec = codec_of(cache, chip)
+    if tiling_objections(call.q.dtype, cache.layout, cache._alignment, dim, call.value_dim):
+        query = (strided(_whole_query(call)), dim, call.value_dim)
+        head_blocks = triton.cdiv(heads, GENERAL_HEADS.value)
+        value_blocks = triton.cdiv(call.value_dim, chip.general.value_columns)
+
+        def launch_general(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
+            grid, constants = (rows * head_blocks, shares, value_blocks), (codec, *chip.general, chip.fp32_precision)
+            return Launch(general_kernel, grid, (*query, *shared), constants)
+
+        return Plan(head_blocks * value_blocks, 2 * device.multiprocessors, False, launch_general)
+
+    tile = choose_tile(chip.quantized if cache.layout.scales else chip.plain, heads)
+    tiling, head_blocks = tiling_for(call, cache, tile), triton.cdiv(heads, tile.heads)
+    parts, listed = tuple(map(aligned, split_query(call, tiling))), min(source.width, LISTED.value)
+
+    def launch_tiled(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
+        grid = (rows * head_blocks, shares)
+        lists = strided(call.q.new_empty((*grid, listed), dtype=torch.int32))
+        return Launch(tiled_kernel, grid, (*parts, lists, *shared), (codec, tiling), tile.warps, tile.stages)
+
+    return Plan(head_blocks, tile.programs * device.multiprocessors, True, launch_tiled)
+
+
+def _query_width(call: SparseAttentionCall) -> int:
+    return call.q.shape[2] + (0 if call.q_rope is None else call.q_rope.shape[2])
+
+
+def _whole_query(call: SparseAttentionCall) -> Tensor:
+    return call.q if call.q_rope is None else torch.cat((call.q, call.q_rope), 2)
+
+
+def _count_shares(call: SparseAttentionCall, source: Source, plan: Plan) -> int:
+    """As many as fill the GPU once. A row that is not split sums its keys in an order that no other row affects."""
+    if call.batch_invariant:
+        return 1
+    return max(min(plan.resident // (call.q.shape[0] * plan.programs_each), source.width // _MIN_SHARE, _MAX_SHARES), 1)
+
+
+def _view_picks(source: Source, num_rows: int, unused: Tensor) -> tuple[Any, Picks]:
+    unread = unused.view(torch.int32)
+    indices, counts = (unread if tensor is None else tensor for tensor in (source.indices, source.counts))
+    flags = (int(source.indices is not None), int(source.counts is not None))
+    return view_batch(source.batch, source.cache, num_rows), Picks(strided(indices), counts, indices.shape[1], *flags)
