@@ -13,7 +13,7 @@ DEV := $(VENV)/.dev-installed
 endif
 PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-full test-install test-oldest-transformers lint clean
+.PHONY: demo test test-full test-install test-oldest-transformers lint pins clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -34,6 +34,10 @@ lint: $(DEV)
 	"$(RUN)" -m ruff check
 	"$(RUN)" -m ruff format --check
 	"$(RUN)" -m mypy
+
+# Rewrites the pinned choices of backend, and the tables in docs/support.md, from the backends' predicates.
+pins: $(DEV)
+	PYTHONPATH=. "$(RUN)" tests/selection/test_pins.py
 
 clean:
 	rm -rf .venv-dev build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache

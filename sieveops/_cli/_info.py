@@ -9,6 +9,7 @@ import torch
 
 from sieveops._cli._arguments import add_device, device_name, find_device
 from sieveops._cli._samples import Shape, explain_sample
+from sieveops._cli._support_table import aligned, support_table
 from sieveops._preferred import preferred_formats
 from sieveops._version import __version__
 from sieveops.backends.cuda import _disk_cache
@@ -47,6 +48,9 @@ def run(args: argparse.Namespace) -> int:
     print("\nChosen:")
     for explanation in explanations:
         print(f"  {explanation.combination.op:17} {explanation.backend or 'no backend'}")
+    print("\nEvery chip, on the same step:")
+    for line in aligned(support_table()):
+        print(f"  {line}")
     return 0
 
 
