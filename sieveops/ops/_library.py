@@ -6,6 +6,7 @@ calls with and without `out=`. Exported programs store these schemas, so a new f
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -81,10 +82,33 @@ def _flatten(kind: str, value: Any) -> list[Any]:
     return [_as_bytes(value)]
 
 
+def _cache_over(planes: list[Tensor], format: str, page_size: int) -> PagedCache:
+    if planes[0].device.type not in ("cpu", "cuda") or type(planes[0]) is not Tensor or planes[0].numel() == 0:
+        return PagedCache(format, *planes, page_size=page_size)
+    places = [(plane.data_ptr(), plane.device, plane.dtype, plane.shape, plane.stride()) for plane in planes]
+    return _cache_at(format, page_size, *places)
+
+
+@lru_cache(maxsize=1024)
+def _cache_at(format: str, page_size: int, *places: tuple[Any, ...]) -> PagedCache:
+    """Inspecting planes takes as long as many launches, and a graph passes the same ones at every run.
+
+    The result does not own its memory, so remembering it keeps none alive. It is used only for a call that brings
+    live planes at these very places.
+    """
+    planes = []
+    with torch.inference_mode(False):
+        for address, device, dtype, shape, strides in places:
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            storage = torch._C._construct_storage_from_data_pointer(address, device, span * dtype.itemsize)
+            planes.append(torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides))
+    return PagedCache(format, *planes, page_size=page_size)
+
+
 def _unflatten(name: str, kind: str, values: Iterator[Any]) -> Any:
     if kind == "cache":
         planes, format, page_size = (next(values) for _ in range(3))
-        return PagedCache(format, *planes, page_size=page_size) if planes else None
+        return _cache_over(planes, format, page_size) if planes else None
     if kind == "batch":
         lengths, table, bounds, starts, max_length, ratio = (next(values) for _ in range(6))
         if ratio is not None:

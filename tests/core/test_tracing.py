@@ -1,11 +1,13 @@
 """torch.compile, torch.export and opcheck."""
 
 import copy
+import gc
 import io
 from pathlib import Path
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -130,6 +132,17 @@ def test_an_export_with_dynamic_shapes_takes_other_sizes(step_inputs):
     for tensor in pytree.tree_leaves(inputs):
         shapes[tensor] = dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO)
     assert_same_step(torch.export.export(Step(), inputs, dynamic_shapes=shapes).module(), step_inputs(9, 4))
+
+
+def test_a_traced_call_keeps_no_cache_alive(device):
+    gather, slots = torch.compile(so.gather, fullgraph=True, backend="eager"), torch.tensor([5], device=device)
+    for value in range(3):  # each plane may take the last one's address
+        plane = torch.full((8, 4), float(value), device=device)
+        assert gather(so.PagedCache("fp32", plane), slots).tolist() == [[value] * 4]
+        storage = StorageWeakRef(plane.untyped_storage())
+        del plane
+        gc.collect()
+        assert storage.expired()
 
 
 def test_meta_tensors_give_shapes(make_calls):
