@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     gpus = 0 if args.sanitizer else environment["hardware"]["gpus"]
     runnable = [case for case in cases if case.gpus <= gpus]
     # Mixing the ops keeps workers from compiling the same kernel at once, and a run that is cut short covers them all.
-    runnable.sort(key=lambda case: (case.size, not case.is_heavy, zlib.crc32(case.name.encode())))
+    runnable.sort(key=lambda case: (not case.is_heavy, case.size, zlib.crc32(case.name.encode())))
     report = Report(runner, environment, runnable, names, len(cases) - len(runnable))
     _fill(report, pool, None if args.time_limit is None else started + args.time_limit)
     report.seconds = time.monotonic() - started

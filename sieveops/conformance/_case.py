@@ -25,11 +25,11 @@ SMALL, QUICK, FULL = Size
 
 @dataclass(frozen=True)
 class Case:
-    """`body` makes its own checks, or returns a call to be checked against the oracle.
+    """`body` either makes its own checks, or only builds a call and returns it to be checked against the oracle.
 
     Attributes:
         gpus: how many GPUs it needs, for their streams, their memory counters or their speed.
-        is_heavy: whether it takes gigabytes, so that few such cases should run at once.
+        is_heavy: whether it takes gigabytes or many seconds. Such cases start first, a few at a time.
     """
 
     op: str

@@ -2,15 +2,15 @@
 
 import time
 import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from sieveops._ascend_setup import load_torch_npu
 from sieveops.conformance._case import Case
-from sieveops.conformance._trial import DeclinedError, Trial
+from sieveops.conformance._trial import Call, DeclinedError, Trial, verifier_of
 from sieveops.conformance.compare import Mismatch
 from sieveops.dispatch import Explanation
 
@@ -27,10 +27,20 @@ class Outcome:
     seconds: float = 0.0
 
 
+@dataclass
+class _Shared:
+    """What one backend's run of a case leaves for the next: who declines it, its inputs and the oracle's answer."""
+
+    case: str
+    explanation: Explanation | None = None
+    call: Call | None = None
+    verify: Callable[[Any], object] | None = None
+
+
 class Runner:
     def __init__(self, device: str, seed: int = 0, *, is_sanitized: bool = False) -> None:
         self.device, self.seed, self.is_sanitized = device, seed, is_sanitized
-        self._explanations: dict[str, Explanation] = {}
+        self._shared = _Shared("")
 
     def load_device(self) -> torch.device:
         """The device with its index, made current if it is a GPU."""
@@ -45,15 +55,16 @@ class Runner:
         return (self.run(case, backend) for case in cases for backend in backends)
 
     def run(self, case: Case, backend: str) -> Outcome:
-        if reasons := self._known_objections(case, backend):
+        if self._shared.case != case.name:
+            self.forget_case(case.name)
+        if reasons := self._known_objections(backend):
             return Outcome(case.name, case.op, backend, "declined", reasons)
         device = self.load_device()
         trial = Trial(backend, device, f"{self.seed}/{case.name}", is_sanitized=self.is_sanitized)
         started = time.perf_counter()
         status: Literal["passed", "failed", "declined"] = "failed"
         try:
-            if call := case.body(trial):
-                trial.check(call)
+            self._run_body(case, trial)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             status, details = "passed", []
@@ -63,8 +74,7 @@ class Runner:
             details = [str(error), trial.last_call]
         except Exception as error:
             details = [_summary(error), trial.last_call]
-        if trial.first_explanation:
-            self._explanations[case.name] = trial.first_explanation
+        self._shared.explanation = self._shared.explanation or trial.first_explanation
         return Outcome(case.name, case.op, backend, status, tuple(details), time.perf_counter() - started)
 
     def is_healthy(self) -> bool:
@@ -74,9 +84,21 @@ class Runner:
         except Exception:
             return False
 
-    def _known_objections(self, case: Case, backend: str) -> tuple[str, ...]:
+    def forget_case(self, next_case: str = "") -> None:
+        """Frees the last case's inputs."""
+        self._shared = _Shared(next_case)
+
+    def _run_body(self, case: Case, trial: Trial) -> None:
+        shared = self._shared
+        shared.call = shared.call or case.body(trial)
+        if shared.call:
+            result = trial.run(shared.call)
+            shared.verify = shared.verify or verifier_of(shared.call)
+            shared.verify(result)
+
+    def _known_objections(self, backend: str) -> tuple[str, ...]:
         """A case's first call tells who will decline it, which saves building its inputs again."""
-        explanation = self._explanations.get(case.name)
+        explanation = self._shared.explanation
         candidates = explanation.candidates if explanation else ()
         return next((each.reasons for each in candidates if each.name == backend and not each.supported), ())
 

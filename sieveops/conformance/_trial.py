@@ -105,14 +105,8 @@ class Trial:
 
     def check(self, call: Call, *, style: str = "plain", rows: oracle.Rows = None) -> Any:
         """Runs a call and holds its results, or those of some `rows`, against the oracle. Returns them."""
-        if call.op.__name__ == "store":
-            expected = copy_of(call["cache"])
-            oracle.store(**call.but(cache=expected).arguments)
-            written = self.run(call, style=style)
-            same_memory(written, expected)
-            return written
         result = self.run(call, style=style)
-        compare.verify(call.op, result, rows=rows, **call.arguments)
+        verifier_of(call, rows)(result)
         return result
 
     def check_unguarded(self, call: Call, rows: oracle.Rows = None) -> Any:
@@ -169,6 +163,15 @@ class Trial:
 
     def launch(self, placed: Call) -> Any:
         return placed.op(**placed.arguments, backend=self.backend)
+
+
+def verifier_of(call: Call, rows: oracle.Rows = None) -> Callable[[Any], object]:
+    """What holds the results of `Trial.run` against the oracle."""
+    if call.op.__name__ != "store":
+        return compare.verifier(call.op, rows=rows, **call.arguments)
+    expected = copy_of(call["cache"])
+    oracle.store(**call.but(cache=expected).arguments)
+    return lambda written: same_memory(written, expected)
 
 
 def objections_of(backend: str, explanation: Explanation) -> list[str]:

@@ -15,7 +15,7 @@ from sieveops.conformance._cases import all_cases
 from sieveops.conformance._environment import describe_environment
 from sieveops.conformance._runner import Outcome, Runner
 
-_JOBS_PER_HEAVY_CASE = 6
+_JOBS_PER_HEAVY_CASE = 4
 _MAX_IDLE_GPU_BYTES = 1 << 30
 Task = tuple[Case, list[str]]
 
@@ -147,5 +147,6 @@ def _serve(pipe: Connection, parents_end: Connection, runner: Runner) -> None:
             pipe.send((outcome, is_healthy))
             if not is_healthy:
                 return
+        runner.forget_case()
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _MAX_IDLE_GPU_BYTES:
             torch.cuda.empty_cache()

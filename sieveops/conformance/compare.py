@@ -7,7 +7,7 @@
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -107,19 +107,30 @@ def verify(op: Callable[..., Any], result: Any, /, *args: Any, rows: Rows = None
 
     Returns what the op's comparer returns, or 0 for an exact op. For `store`, compare with `oracle.store` on a copy.
     """
+    return verifier(op, *args, rows=rows, **kwargs)(result)
+
+
+def verifier(op: Callable[..., Any], /, *args: Any, rows: Rows = None, **kwargs: Any) -> Callable[[Any], float]:
+    """`verify` for several results of the same call. The oracle runs once, now."""
     name = op.__name__
     if name == "store":
         raise ValueError("op must have a result, got store: run oracle.store on a copy of the cache and compare bytes")
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
-    given = bound.arguments
     reference = getattr(oracle, "indexer_logits" if name == "indexer_topk" else name)
     accepted = inspect.signature(reference).parameters
-    want = reference(**{key: value for key, value in {**given, "rows": rows}.items() if key in accepted})
-    got = list(oracle.reachable(*result) if isinstance(result, tuple) else oracle.reachable(result))
-    if rows is not None and "rows" in accepted:
-        got = [each[torch.as_tensor(rows, dtype=torch.long).to(each.device)] for each in got]
+    want = reference(**{key: value for key, value in {**bound.arguments, "rows": rows}.items() if key in accepted})
 
+    def verify_result(result: Any) -> float:
+        got = oracle.reachable(*result) if isinstance(result, tuple) else oracle.reachable(result)
+        if rows is not None and "rows" in accepted:
+            got = [each[torch.as_tensor(rows, dtype=torch.long).to(each.device)] for each in got]
+        return _apply_rule(name, got, want, bound.arguments)
+
+    return verify_result
+
+
+def _apply_rule(name: str, got: Sequence[Tensor], want: Any, given: dict[str, Any]) -> float:
     if name == "indexer_logits":
         _beside(got[0], want.values, "logits", given["out_dtype"])
         return logits(got[0], want, clean=given["clean"])

@@ -4,6 +4,7 @@ from functools import cache
 
 from sieveops.conformance._case import Case
 from sieveops.conformance._cases import (
+    ascend,
     attention,
     attention_edges,
     indexer_topk,
@@ -16,7 +17,19 @@ from sieveops.conformance._cases import (
     topk,
 )
 
-_MODULES = (storage, logits, topk, indexer_topk, attention, attention_edges, merges, indices, promises, properties)
+_MODULES = (
+    storage,
+    logits,
+    topk,
+    indexer_topk,
+    attention,
+    attention_edges,
+    merges,
+    indices,
+    promises,
+    properties,
+    ascend,
+)
 
 
 @cache

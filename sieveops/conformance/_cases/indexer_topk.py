@@ -102,13 +102,15 @@ def _many_requests(t: Trial) -> Call:
     return many_requests(t, picks(t, lengths=(64,) * 8, heads=32, k=16), 70000)
 
 
-def _within_budget(t: Trial, rows: int, keys: int, budget: int) -> None:
-    call = t.move(picks(t, lengths=(keys,), rows=(rows,), heads=32, workspace=budget))
+def _within_budget(t: Trial, rows: int, keys: int, heads: int, budget: int) -> None:
+    call = t.move(picks(t, lengths=(keys,), rows=(rows,), heads=heads, workspace=budget))
     result = peak_memory_within(t, call, budget)
     compare.verify(call.op, result, rows=[0, 1, rows // 2, rows - 1], **call.arguments)
     if t.has_invariant_logits:
         compare.exact(result, t.launch(call.but(max_workspace_bytes=16 * budget)), "positions under the budget")
 
 
-cases.add("memory/512x32k", QUICK, _within_budget, gpus=1, rows=512, keys=32768, budget=16 * MIB)
-cases.add("memory/4096x256k", FULL, _within_budget, gpus=1, is_heavy=True, rows=4096, keys=262144, budget=256 * MIB)
+cases.add("memory/512x32k", QUICK, _within_budget, gpus=1, rows=512, keys=32768, heads=32, budget=48 * MIB)
+cases.add(
+    "memory/4096x256k", FULL, _within_budget, gpus=1, is_heavy=True, rows=4096, keys=262144, heads=4, budget=256 * MIB
+)

@@ -1,8 +1,7 @@
 """`to_slots`, `window_indices` and `localize`."""
 
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from sieveops import ops
 from sieveops._batch import Batch
@@ -32,9 +31,8 @@ def _slots_by_heart(t: Trial) -> None:
     compare.exact(got, t.ints([[448, 192, 227, -1, -1, -1]]), "slots")
 
 
-@slots.define("garbage/positions/int64", QUICK)
-def _wide_positions(t: Trial) -> Call:
-    call = build.to_slots(t, k=200)
+def _wide_positions(t: Trial, builder: Callable[..., Call]) -> Call:
+    call = builder(t, k=200)
     return call.but(positions=garbage(t, call["positions"].long(), 0.5))
 
 
@@ -77,7 +75,5 @@ for rows, k, size in (
     shards.add(f"shape/{rows}x{k}", size, build.localize, rows=rows, k=k)
 
 
-@shards.define("garbage/positions/int64", QUICK)
-def _wide_global_positions(t: Trial) -> Call:
-    call = build.localize(t)
-    return call.but(positions=garbage(t, call["positions"].to(torch.int64), 0.5))
+slots.add("garbage/positions/int64", QUICK, _wide_positions, builder=build.to_slots)
+shards.add("garbage/positions/int64", QUICK, _wide_positions, builder=build.localize)

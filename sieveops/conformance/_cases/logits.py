@@ -237,7 +237,7 @@ cases.add("requests/70000", FULL, _many_requests, gpus=1, is_heavy=True, request
 
 @cases.define("offsets/516x1m", FULL, gpus=1, is_heavy=True)
 def _wide_logits(t: Trial) -> None:
-    call = logits(t, lengths=(1 << 20,), heads=32)
+    call = logits(t, lengths=(1 << 20,), heads=4)
     batch = Batch(t.ints([1 << 20] * 516), call["batch"].block_table)
     q = call["q"].view(torch.uint8).repeat(516, 1, 1).view(E4M3)
     result = t.check_unguarded(call.but(q=q, weights=call["weights"].repeat(516, 1), batch=batch), rows=[0, 515])

@@ -1,6 +1,7 @@
 """What holds for every op: any memory layout, the same bits each time, streams, graphs, tracing and compilation."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
@@ -153,7 +154,8 @@ def _slow_producer(t: Trial, builder: Builder) -> None:
     with torch.cuda.stream(stream):
         torch.cuda._sleep(_BUSY_CYCLES)
         _overwrite(placed, call)
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             result = _outcome(t, placed)
         finally:
@@ -217,7 +219,9 @@ def _no_recompilation(t: Trial, builder: Callable[[Trial, int, int], Call]) -> N
 
 
 def _resized(builder: Builder, **params: Any) -> Callable[[Trial, int, int], Call]:
-    return lambda t, rows, length: builder(t, lengths=(length, *uneven(rows - 1, 64)), **params)
+    return lambda t, rows, length: builder(
+        t, lengths=uneven(rows, 64), capacity=length, spare_pages=length // 64 + 1, **params
+    )
 
 
 _RESIZED: dict[str, Callable[[Trial, int, int], Call]] = {
@@ -240,7 +244,7 @@ for op, cases in _BY_OP.items():
         size = SMALL if style in ("padded", "misaligned") else QUICK
         cases.add(f"layout/{style}", size, _layout, builder=_TINY[op], style=style)
     cases.add("promise/torch_compile", FULL, _traced, builder=_TINY[op])
-    cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, builder=_RESIZED[op])
+    cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, is_heavy=True, builder=_RESIZED[op])
 
 for key, builder in _SERVING.items():
     op, _, variant = key.partition("/")

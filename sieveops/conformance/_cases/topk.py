@@ -103,7 +103,7 @@ def _ties(t: Trial) -> None:
     compare.exact(torch.cat([t.launch(call).to(t.home) for _ in range(100)]), expected.expand(100, -1), "positions")
 
 
-@cases.define("5000_launches", FULL, gpus=1)
+@cases.define("5000_launches", FULL, gpus=1, is_heavy=True)
 def _many_launches(t: Trial) -> None:
     call = Call(ops.topk, scores=t.normal(256, 151936), k=2048)
     first = t.check_unguarded(call, rows=[0, 255])
