@@ -1,5 +1,6 @@
 """Draws our times beside the peers'."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from sieveops.bench._run import AUTO, Record
 _PEER_COLOR = "#b5b9c0"
 _COLORS = ("#1a6fd4", "#e08a1e", "#2e9e6b", "#9a55c9")
 _INCHES_A_BAR = 0.16
+_WORDS = {"h": "{} heads", "i": "{} index heads", "b": "batch {}", "n": "{} rows each", "t": "{} rows", "c": "{} keys"}
 
 
 def check_plot(path: Path) -> None:
@@ -42,9 +44,9 @@ def plot(report: Report, path: Path) -> None:
         bars = _draw_row(axes, records, end, colors)
         middles.append(end + (bars - 1) / 2)
         end += bars + 0.7
-    figure.set_size_inches(8, 1.3 + _INCHES_A_BAR * end)
-    axes.set_yticks(middles, list(by_row), fontsize=9)
-    axes.set(xticks=[], xlim=(0, 1.2), ylim=(end - 0.7, -1))
+    figure.set_size_inches(8.5, 1.3 + _INCHES_A_BAR * end)
+    axes.set_yticks(middles, list(map(_in_words, by_row)), fontsize=9)
+    axes.set(xticks=[], xlim=(0, 1.26), ylim=(end - 0.7, -1))
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(f"Time of one call on {report.machine['device']} (shorter is faster)", fontsize=11)
@@ -56,6 +58,14 @@ def plot(report: Report, path: Path) -> None:
     handles = [Patch(color=color, label=label) for label, color in legend.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(path, dpi=150)
+
+
+def _in_words(name: str) -> str:
+    """Spells "step-h16-b8" as "step, 16 heads, batch 8"."""
+    parts = name.replace("prefill-", "prefill ").split("-")
+    return ", ".join(
+        _WORDS[part[0]].format(part[1:].upper()) if re.fullmatch(r"[hibntc]\d+k?", part) else part for part in parts
+    )
 
 
 def _draw_row(axes: Any, records: list[Record], top: float, colors: dict[str, str]) -> int:

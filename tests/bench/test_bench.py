@@ -97,7 +97,8 @@ def test_an_earlier_run_becomes_markdown_and_a_plot(tmp_path, capsys):
     assert capsys.readouterr().out.splitlines()[2:] == [
         "| **step-h16-b1** | cuda_sm90 | 20.0 | 36.0 | 1.80 | 1.75 | met |"
     ]
-    assert "1.80x" in (tmp_path / "a.svg").read_text()
+    drawing = (tmp_path / "a.svg").read_text()
+    assert "1.80x" in drawing and "step, 16 heads, batch 1" in drawing
 
 
 @pytest.mark.parametrize(
