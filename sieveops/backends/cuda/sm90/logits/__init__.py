@@ -29,18 +29,19 @@ class _Shape(NamedTuple):
     stages: int
     blocks_per_sm: int
     mode: int = 2
-    evict: int = 1
-    prefetch: int = 1
+    regular: int = 0
+    prefetch: int = 64
     launched: int = 0
+    pad: int = 0
 
     def shared_bytes(self, padded_heads: int, passes: int) -> int:
         warps, rows = 4 * self.warpgroups, self.passes * _PASS_COLUMNS // padded_heads
         stage = 32 * (_ROW_BYTES + 4) + 20
-        before_queries = self.stages * warps * stage + 4 * (self.passes * _PASS_COLUMNS + rows) + 8 * warps + 48
+        before_queries = self.stages * warps * stage + 320 * self.passes + 8 * warps + 48
         return -(-before_queries // 1024) * 1024 + passes * _PASS_COLUMNS * _ROW_BYTES
 
 
-_FEW_ROWS = _Shape(warpgroups=1, passes=4, stages=2, blocks_per_sm=3)
+_FEW_ROWS = _Shape(warpgroups=1, passes=4, stages=1, blocks_per_sm=3, regular=1)
 _MANY_ROWS = _Shape(warpgroups=3, passes=16, stages=1, blocks_per_sm=1)
 
 
@@ -86,14 +87,16 @@ def score_rows(
     skipped_length: int = 0,
 ) -> None:
     """Fills `out` with the logits of the rows from `first_row`. Rows no longer than `skipped_length` may be left."""
-    _, _, bounds, _, _, _, num_rows, requests, rows_each, _, limit, _, _, _ = view
+    _, table, bounds, _, _, _, num_rows, requests, rows_each, ratio, limit, page_size, page_shift, _ = view
     rows, width = out.shape
     heads, device = q.shape[1], out.get_device()
     padded_heads = 64 if heads > 32 else 32 if heads > 16 else 16
     most_rows = rows if bounds else min(rows_each, rows)
     passes = -(-most_rows * padded_heads // _PASS_COLUMNS)
-    typical_passes = rows * padded_heads // (max(requests, 1) * _PASS_COLUMNS) if bounds else passes
-    shape = _FEW_ROWS if typical_passes <= _FEW_ROWS.passes else _MANY_ROWS
+    is_regular = table and not bounds and rows == num_rows and page_shift >= 5 and limit > skipped_length
+    keys, _, scales, _ = call.cache.fields
+    is_regular = is_regular and keys.stride(1) == call.cache.dim == 128 and scales.stride(1) * scales.itemsize == 4
+    shape = _FEW_ROWS if is_regular and passes <= _FEW_ROWS.passes and requests * (limit + 256) < 2**33 else _MANY_ROWS
     group_rows = shape.passes * _PASS_COLUMNS // padded_heads
 
     if bounds:
@@ -109,7 +112,9 @@ def score_rows(
     kernel, blocks, shared_bytes = _launcher(shape, padded_heads, min(passes, shape.passes), out.dtype, device)
     keys, _, scales, _ = call.cache.fields
     assert scales is not None
-    weights = call.weights
+    weights, dim, key_strides = call.weights, call.cache.dim, keys.stride()
+    keys_reused = num_rows > requests * group_rows
+    can_prefetch = table and (ratio or not bounds) and rows == num_rows and key_strides[1] == dim and not keys_reused
     kernel.launch(
         (blocks, 1, 1),
         128 * shape.warpgroups,
@@ -122,20 +127,22 @@ def score_rows(
         scales.data_ptr(),
         *q.stride()[:2],
         weights.stride(0),
-        out.stride(0),
-        *keys.stride()[:2],
+        out.stride(0) * out.itemsize,
+        *key_strides[:2],
         scales.stride(0) * scales.itemsize,
         scales.stride(1) * scales.itemsize,
         width if clean else 0,
         heads,
-        call.cache.dim,
+        dim,
         first_row,
         first_row + rows,
         first_request,
         groups_each,
         groups,
         skipped_length,
-        num_rows > requests * group_rows,
+        keys_reused,
+        (requests - 1).bit_length(),
+        min(page_size & -page_size, shape.prefetch) if can_prefetch else 0,
     )
 
 
@@ -143,14 +150,14 @@ def score_rows(
 def _launcher(shape: _Shape, padded_heads: int, passes: int, dtype: torch.dtype, device: int) -> tuple[Kernel, int, int]:
     kernel = load(_spec(shape, padded_heads, dtype), device)
     blocks = (shape.launched or shape.blocks_per_sm) * multiprocessors(device)
-    return kernel, blocks, shape.shared_bytes(padded_heads, passes)
+    return kernel, blocks, max(shape.shared_bytes(padded_heads, passes), shape.pad << 10)
 
 
 def _spec(shape: _Shape, padded_heads: int, dtype: torch.dtype) -> KernelSpec:
     defines = (
-        *((name.upper(), value) for name, value in shape._asdict().items() if name != "launched"),
+        *((name.upper(), value) for name, value in shape._asdict().items() if name not in ("launched","prefetch","pad")),
         ("HEADS", padded_heads),
         ("OUTPUT", _OUTPUTS[dtype]),
         ("SHARED_BYTES", shape.shared_bytes(padded_heads, shape.passes)),
     )
-    return KernelSpec("sm90/logits/kernel.cu", "indexer_logits", BATCH_VIEW + "5P9q9i", defines, ("QGMMA",))
+    return KernelSpec("sm90/logits/kernel.cu", "indexer_logits", BATCH_VIEW + "5P9q11i", defines, ("QGMMA",))

@@ -2,6 +2,8 @@
 //
 // A variant is made by HEADS (16, 32 or 64: what the head count is padded to), WARPGROUPS a block, PASSES (the most
 // that one tile of keys gets), STAGES (tiles in flight for each warpgroup), BLOCKS_PER_SM and OUTPUT.
+// REGULAR promises a plain decode step: a whole uniform batch, one group a request, and pages that hold a power of two
+// of adjacent full-width keys, 32 at least.
 #pragma once
 #include "batch.cuh"
 
@@ -23,6 +25,8 @@ struct Params {
   int num_groups;
   int skipped_length;  // rows no longer than this need not be written
   int keys_reused;     // whether several groups read the same keys
+  int request_bits;    // enough to number the requests
+  int prefetch_keys;   // how many adjacent keys each warp asks for ahead of the plan: a page, a part of one, or 0
 };
 
 enum class Output { fp32, fp16, bf16 };

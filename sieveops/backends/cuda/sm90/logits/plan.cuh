@@ -9,7 +9,13 @@
 // Costs are in quarters of a pass. Reading a tile takes as long as four passes over it.
 constexpr int EMPTY_COST = 1;
 constexpr int SWITCH_COST = 8;
-INLINE int tile_cost(int rows) { return 4 * max(ceil_div(rows, PASS_ROWS), 4) + 2; }
+INLINE int tile_cost(int rows) { return REGULAR ? 16 : 4 * max(ceil_div(rows, PASS_ROWS), 4) + 2; }
+
+#if REGULAR
+using Cost = int;
+#else
+using Cost = i64;
+#endif
 
 struct Segment {
   int group, request;
@@ -22,9 +28,9 @@ struct Segment {
   INLINE int cost() const { return length ? SWITCH_COST + tiles() * tile_cost(rows) : EMPTY_COST; }
 
   // How many tiles begin before this much of the segment's cost is spent.
-  INLINE int tiles_within(i64 spent) const {
+  INLINE int tiles_within(Cost spent) const {
     if (spent >= cost()) return tiles();
-    return ceil_div<u32>(static_cast<int>(max(spent - SWITCH_COST, 0ll)), tile_cost(rows));
+    return ceil_div<u32>(static_cast<int>(max(spent - SWITCH_COST, Cost{0})), tile_cost(rows));
   }
 };
 
@@ -37,6 +43,7 @@ INLINE int first_group(const Params& params, int request) {
 }
 
 INLINE int request_of_group(const Params& params, int group) {
+  if (REGULAR) return group;
   if (!params.batch.bounds) return params.first_request + (params.groups_each == 1 ? group : group / params.groups_each);
   int low = 0;
 #pragma unroll 1
@@ -49,9 +56,9 @@ INLINE int request_of_group(const Params& params, int group) {
 // Completes a segment whose group, request and first row are set.
 INLINE void measure(const Params& params, RequestRows owned, Segment& segment) {
   const BatchView& batch = params.batch;
-  segment.rows = max(segment.group_end - segment.row, 0);
+  segment.rows = REGULAR ? batch.rows_each : max(segment.group_end - segment.row, 0);
   segment.length = segment.start = 0;
-  if (segment.rows == 0) return;
+  if (!REGULAR && segment.rows == 0) return;
   if (batch.starts) {
     segment.start = batch.starts[segment.row];
 #pragma unroll 1
@@ -91,6 +98,14 @@ INLINE Segment segment_at(const Params& params, int group, int request, int row)
 
 // Moves on to the next segment, unless that lies in `end_group` or beyond.
 INLINE bool advance(const Params& params, Segment& segment, int end_group) {
+  if (REGULAR) {
+    const int request = segment.group + 1;
+    if (request >= end_group) return false;
+    const RequestRows owned = rows_of_request(params.batch, request);
+    segment = {request, request, owned.first, 0, owned.end};
+    measure(params, owned, segment);
+    return true;
+  }
   int group = segment.group, request = segment.request, row = segment.row + segment.rows;
   if (row >= segment.group_end) {
     if (++group >= end_group) return false;
@@ -102,16 +117,16 @@ INLINE bool advance(const Params& params, Segment& segment, int end_group) {
 }
 
 struct PlanScratch {
-  i64 warp_costs[WARPS];
+  Cost warp_costs[WARPS];
   Segment segment;  // the share begins in this one or a later one
-  i64 budget;
-  i64 share;
+  Cost budget;
+  Cost share;
 };
 
 // What is left of a block's share.
 struct Cursor {
   Segment segment;
-  i64 budget;  // from the start of the segment to the end of the share
+  Cost budget;  // from the start of the segment to the end of the share
   int tile, end_tile;
 
   // Skips to a segment with tiles left, and says whether the share has one.
@@ -136,7 +151,7 @@ INLINE Cursor plan_share(const Params& params, PlanScratch& plan) {
   const int groups_each = ceil_div<u32>(params.num_groups, THREADS);
   const int group = threadIdx.x * groups_each, end_group = min(group + groups_each, params.num_groups);
   Segment first = {};
-  i64 own_cost = 0;
+  Cost own_cost = 0;
   if (group < end_group) {
     Segment segment = {group - 1, request_of_group(params, group)};
     while (advance(params, segment, end_group)) {
@@ -145,15 +160,15 @@ INLINE Cursor plan_share(const Params& params, PlanScratch& plan) {
     }
   }
 
-  i64 through = own_cost;
+  Cost through = own_cost;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const i64 earlier = __shfl_up_sync(FULL_WARP, through, distance);
+    const Cost earlier = __shfl_up_sync(FULL_WARP, through, distance);
     if (lane_index() >= distance) through += earlier;
   }
   if (lane_index() == 31) plan.warp_costs[threadIdx.x / 32] = through;
   __syncthreads();
-  i64 total = 0;
+  Cost total = 0;
 #pragma unroll
   for (int warp = 0; warp < WARPS; ++warp) {
     total += plan.warp_costs[warp];
@@ -161,8 +176,8 @@ INLINE Cursor plan_share(const Params& params, PlanScratch& plan) {
   }
 
   // Rounded up by more than the float's error, so that the shares cover the line.
-  const i64 share = static_cast<i64>(__fdividef(static_cast<float>(total), gridDim.x) * 1.00001f) + 1;
-  const i64 begin = share * blockIdx.x, offset = begin - (through - own_cost);
+  const Cost share = static_cast<Cost>(__fdividef(static_cast<float>(total), gridDim.x) * 1.00001f) + 1;
+  const Cost begin = share * blockIdx.x, offset = begin - (through - own_cost);
   if (begin >= total) return {};
   if (offset >= 0 && offset < own_cost) plan.segment = first, plan.budget = offset + share, plan.share = share;
   __syncthreads();

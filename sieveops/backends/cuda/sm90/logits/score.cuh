@@ -6,6 +6,7 @@
 constexpr int ROW_LANES = 4 / PASS_ROWS;  // the lanes of a quad that share a row's heads
 constexpr int LANE_KEYS = PASS_ROWS;      // the logits that a lane holds after a pass
 constexpr int OUT_BYTES = Output::OUTPUT == Output::fp32 ? 4 : 2;
+constexpr u32 MINUS_INFINITY = OUT_BYTES == 4 ? 0xff800000 : Output::OUTPUT == Output::bf16 ? 0xff80ff80 : 0xfc00fc00;
 
 // A warp's 32 keys as two halves of 16, each the A operand of four steps along the dimension.
 struct Keys {
@@ -83,92 +84,79 @@ INLINE void sum_lanes(float (&sums)[4]) {
   }
 }
 
-// A key that is not seen gives -inf. Any other logit saturates in fp16.
-INLINE void store_logit(u8* address, float logit, bool is_seen) {
-  if constexpr (Output::OUTPUT == Output::fp32) {
-    *reinterpret_cast<float*>(address) = is_seen ? logit : -infinity();
-  } else if constexpr (Output::OUTPUT == Output::bf16) {
-    *reinterpret_cast<u16*>(address) = pack_bf16(is_seen ? logit : -infinity(), 0);
+// A logit in the output's type, where fp16 saturates.
+INLINE u32 rounded(float logit) {
+  if constexpr (Output::OUTPUT == Output::fp32) return __float_as_uint(logit);
+  if constexpr (Output::OUTPUT == Output::bf16) return pack_bf16(logit, 0);
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(logit));
+  return pair;
+}
+
+INLINE void store_cell(u64 address, u32 bits, bool wanted) {
+  if constexpr (OUT_BYTES == 4) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b32 [%0], %1;\n}" ::"l"(address), "r"(bits), "r"(+wanted));
   } else {
-    u16 bits;
-    asm("cvt.rn.satfinite.f16.f32 %0, %1;" : "=h"(bits) : "f"(logit));
-    *reinterpret_cast<u16*>(address) = is_seen ? bits : 0xfc00;
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(address), "r"(bits), "r"(+wanted));
   }
+}
+
+// Hides a value's origin. Otherwise the compiler recomputes it inside the loop, where every instruction costs a cycle.
+template <class T>
+INLINE void keep(T& value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
 }
 
 INLINE void score_tile(const Params& params, const Shared& shared, const Step& step, Keys& keys) {
   const int lane_row = lane_index() % 4 / ROW_LANES, position = step.position + key_of_lane(0);
   const u32 seen = step.seen >> key_of_lane(0);
-  u8* out = static_cast<u8*>(params.out) + ((step.row - params.first_row + lane_row) * params.out_stride + position) * OUT_BYTES;
-  const u32 queries = matrix_descriptor(shared_address(shared.q), 0, 0, Swizzle::bytes128);
-  const int passes = __shfl_sync(FULL_WARP, ceil_div<u32>(step.rows, PASS_ROWS), 0);
-  float weights[16], sums[4];
-  int length;
-  auto read_weights = [&](int pass) {
+  u64 out = reinterpret_cast<u64>(params.out) + (step.row - params.first_row + lane_row) * params.out_stride + static_cast<u64>(position) * OUT_BYTES;
+  u32 queries = matrix_descriptor(shared_address(shared.q), 0, 0, Swizzle::bytes128);
+  u32 record = shared_address(&shared.records[lane_index() % 4]);
+  int passes = ceil_div<u32>(step.rows, PASS_ROWS);
+  u32 cells[LANE_KEYS];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 four = reinterpret_cast<const float4*>(shared.weights[pass])[4 * i + lane_index() % 4];
-      weights[4 * i] = four.x, weights[4 * i + 1] = four.y, weights[4 * i + 2] = four.z, weights[4 * i + 3] = four.w;
+  for (int i = 0; i < LANE_KEYS; ++i) cells[i] = MINUS_INFINITY;
+#pragma unroll 1
+  do {
+    keep(queries), keep(record), keep(passes);
+    float weights[16], sums[4];
+    int length;
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(weights[i]), "=f"(weights[i + 1]), "=f"(weights[i + 2]), "=f"(weights[i + 3])
+                   : "r"(record + 4 * i)
+                   : "memory");
     }
-    length = shared.lengths[pass * PASS_ROWS + lane_row];
-  };
-  auto finish = [&] {
+    asm volatile("ld.shared.s32 %0, [%1];" : "=r"(length) : "r"(record + 64) : "memory");
+#if MODE == 1
+    float dots[32];
+    start_dots(dots, keys.halves[0], queries);
+    wgmma_wait<0>();
+    weigh(sums, dots, weights);
+    start_dots(dots, keys.halves[1], queries);
+    wgmma_wait<0>();
+    weigh(sums + 2, dots, weights);
+#else
+    float dots[2][32];
+    start_dots(dots[0], keys.halves[0], queries);
+    start_dots(dots[1], keys.halves[1], queries);
+    wgmma_wait<MODE == 2>();
+    weigh(sums, dots[0], weights);
+    if (MODE == 2) wgmma_wait<0>();
+    weigh(sums + 2, dots[1], weights);
+#endif
     sum_lanes(sums);
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; ++i) {
       const int ahead = 8 * ROW_LANES * i;
-      if (position + ahead < length) store_logit(out + ahead * OUT_BYTES, sums[i] * keys.scales[i], seen >> ahead & 1);
+      if (seen >> ahead & 1) cells[i] = rounded(sums[i] * keys.scales[i]);
+      store_cell(out + ahead * OUT_BYTES, cells[i], position + ahead < length);
     }
-    out += PASS_ROWS * OUT_BYTES * params.out_stride;
-  };
-  auto at = [&](int pass) { return queries + pass * (PASS_BYTES / 16); };
-#if MODE == 1
-  float dots[32];
-#pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) {
-    start_dots(dots, keys.halves[0], at(pass));
-    read_weights(pass);
-    wgmma_wait<0>();
-    weigh(sums, dots, weights);
-    start_dots(dots, keys.halves[1], at(pass));
-    wgmma_wait<0>();
-    weigh(sums + 2, dots, weights);
-    finish();
-  }
-#elif MODE == 2
-  float dots[2][32];
-#pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) {
-    read_weights(pass);
-    start_dots(dots[0], keys.halves[0], at(pass));
-    start_dots(dots[1], keys.halves[1], at(pass));
-    wgmma_wait<1>();
-    weigh(sums, dots[0], weights);
-    wgmma_wait<0>();
-    weigh(sums + 2, dots[1], weights);
-    finish();
-  }
-#else
-  // One half's matrix product runs behind the other's weighing.
-  float dots[2][32];
-  start_dots(dots[0], keys.halves[0], at(0));
-  wgmma_wait<0>();
-#pragma unroll 1
-  for (int pass = 0; pass + 1 < passes; ++pass) {
-    read_weights(pass);
-    start_dots(dots[1], keys.halves[1], at(pass));
-    weigh(sums, dots[0], weights);
-    wgmma_wait<0>();
-    start_dots(dots[0], keys.halves[0], at(pass + 1));
-    weigh(sums + 2, dots[1], weights);
-    finish();
-    wgmma_wait<0>();
-  }
-  read_weights(passes - 1);
-  start_dots(dots[1], keys.halves[1], at(passes - 1));
-  weigh(sums, dots[0], weights);
-  wgmma_wait<0>();
-  weigh(sums + 2, dots[1], weights);
-  finish();
-#endif
+    out += PASS_ROWS * params.out_stride;
+    queries += PASS_BYTES / 16;
+    record += 4 * sizeof(LaneRecord);
+  } while (--passes);
 }

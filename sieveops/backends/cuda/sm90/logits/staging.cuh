@@ -11,14 +11,19 @@ struct alignas(16) Step {
   u32 seen;      // a bit for each key that lies in the cache
 };
 
+// What one lane of each quad needs in a pass. At this size the four records share no bank.
+struct alignas(16) LaneRecord {
+  float weights[16];
+  int length;  // of the row that these heads belong to
+};
+
 // A warp reads only the keys that it copied itself, so stages need no barriers.
 struct Shared {
   u8 keys[STAGES][WARPS][32 * ROW_BYTES];
   float scales[STAGES][WARPS][32];
   Step steps[STAGES][WARPS];
   int requests[STAGES][WARPS];
-  alignas(16) float weights[PASSES][PASS_COLUMNS];
-  int lengths[GROUP_ROWS];
+  LaneRecord records[4 * PASSES];
   PlanScratch plan;
   alignas(1024) u8 q[PASSES][PASS_BYTES];  // a launch leaves off the passes that its rows cannot fill
 };
@@ -62,8 +67,8 @@ INLINE Lookup look_up_next(const Params& params, Cursor& cursor, const Shared& s
     return lookup;
   }
   lookup.position = tile * TILE_KEYS + warp % 4 * 32;
-  const int position = lookup.position + lane_index();
-  if (!batch.table) {
+  const int position = lookup.position + (REGULAR ? 0 : lane_index());
+  if (!REGULAR && !batch.table) {
     lookup.location = locate(batch, {segment.request, segment.length, segment.start, nullptr}, position);
   } else if (position < segment.length) {
     const Location logical = split_by_page(batch, position);
@@ -76,12 +81,20 @@ INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared
   const int lane = lane_index();
   const Location at = lookup.location;
   const bool is_seen = static_cast<u32>(at.page) < static_cast<u32>(params.batch.num_pages);
-  const u32 seen = __ballot_sync(FULL_WARP, is_seen);
+  const u32 seen = REGULAR ? -is_seen : __ballot_sync(FULL_WARP, is_seen);
   if (lane == 0) {
     shared.steps[stage][warp] = {lookup.row, lookup.rows, lookup.position, seen};
     shared.requests[stage][warp] = lookup.request;
   }
-  if (seen) {
+  if (REGULAR && is_seen) {
+    // The warp's keys are one run within a page. Any past the length are copied too, and never stored.
+    const u8* const source = params.keys + static_cast<u32>(at.page) * params.key_page_stride + (at.offset * ROW_BYTES + lane * 16);
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      copy_16(shared.keys[stage][warp] + i / 8 * 8 * ROW_BYTES + swizzled(i % 8 + lane / 8, lane % 8), source + i * ROW_BYTES, true, policy);
+    }
+    copy_4(&shared.scales[stage][warp][lane], params.scales + static_cast<u32>(at.page) * params.scale_page_stride + (at.offset + lane) * 4, true);
+  } else if (!REGULAR && seen) {
     const i64 page = is_seen ? at.page : 0;
     const i64 key_offset = page * params.key_page_stride + at.offset * params.key_stride;
     const int chunk = lane % 8;
@@ -104,7 +117,7 @@ INLINE void copy_queries(const Params& params, int request, int first_row, int r
   const int pairs = ceil_div(rows, PASS_ROWS) * PASS_COLUMNS, chunk = threadIdx.x % 8;
   const u64 policy = evict_normal_policy();
 #pragma unroll 1
-  for (int pair = threadIdx.x / 8; pair < pairs; pair += THREADS / 8) {
+  for (u32 pair = threadIdx.x / 8; pair < pairs; pair += THREADS / 8) {
     const int row = pair / HEADS, head = pair % HEADS;
     const int column = (pair & ~63) + (pair & 14) * 4 + (pair & 48) / 8 + (pair & 1);
     const bool wanted = row < rows && head < params.heads && chunk * 16 < params.dim;
@@ -112,15 +125,15 @@ INLINE void copy_queries(const Params& params, int request, int first_row, int r
     copy_16(shared.q[0] + swizzled(column, chunk), params.q + (wanted ? offset : 0), wanted, policy);
   }
 #pragma unroll 1
-  for (int pair = threadIdx.x; pair < pairs; pair += THREADS) {
+  for (u32 pair = threadIdx.x; pair < pairs; pair += THREADS) {
     const int row = pair / HEADS, head = pair % HEADS;
-    const int place = (pair & ~63) + (pair & 12) * 4 + (pair & 48) / 4 + (pair & 3);
     const bool wanted = row < rows && head < params.heads;
-    copy_4(shared.weights[0] + place, params.weights + (wanted ? (first_row + row) * params.weights_stride + head : 0), wanted);
+    const i64 offset = (first_row + row) * params.weights_stride + head;
+    copy_4(&shared.records[pair / 16].weights[pair % 16], params.weights + (wanted ? offset : 0), wanted);
   }
-  if (threadIdx.x < GROUP_ROWS) {
+  if (threadIdx.x < 4 * PASSES) {
+    const int row = threadIdx.x * 16 / HEADS;
     const RequestRows owned = rows_of_request(params.batch, request);
-    const int row = threadIdx.x;
-    shared.lengths[row] = row < rows ? length_of_row(params.batch, request, owned, first_row + row) : 0;
+    shared.records[threadIdx.x].length = row < rows ? length_of_row(params.batch, request, owned, first_row + row) : 0;
   }
 }
