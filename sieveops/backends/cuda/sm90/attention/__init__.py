@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,9 +12,9 @@ from sieveops._cache import PagedCache
 from sieveops._checks import INT32_MAX
 from sieveops.backends.cuda._batch_view import batch_view
 from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.cuda._launch import address
-from sieveops.backends.cuda.sm90.attention._kernels import ALL_KEYS, Keys, few_heads, many_heads
-from sieveops.backends.cuda.sm90.attention._plan import plan
+from sieveops.backends.cuda._launch import Kernel, address, load
+from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
+from sieveops.backends.cuda.sm90.attention._plan import ALL_KEYS, Keys, Plan, Shape
 from sieveops.dispatch import Combination, SparseAttentionCall
 
 _VALUE_DIM = 512
@@ -55,7 +56,7 @@ def objections(combination: Combination) -> list[str]:
 
 
 def variants() -> Iterator[KernelSpec]:
-    return (design(keys).spec for keys in ALL_KEYS for design in (few_heads, many_heads))
+    return (spec for keys in ALL_KEYS for design in (few_heads, many_heads) for spec in design.variants(keys))
 
 
 def run(call: SparseAttentionCall) -> None:
@@ -77,11 +78,11 @@ def run(call: SparseAttentionCall) -> None:
         extra, more = _key_source(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch, rows)
         columns += more
     keys = _KEYS[call.cache.format, dim]
-    kernel, design, head_groups, splits = plan(keys, rows, heads, columns, call.batch_invariant, q.get_device())
+    kernel, plan = _choose(keys, rows, heads, columns, call.batch_invariant, q.get_device())
     kernel.launch(
-        (rows * head_groups * splits, 1, 1),
-        design.threads,
-        design.shared_bytes,
+        (plan.blocks, 1, 1),
+        plan.threads,
+        plan.shared_bytes,
         *source,
         *extra,
         *q_rows,
@@ -93,12 +94,23 @@ def run(call: SparseAttentionCall) -> None:
         call.scale * _LOG2_E,
         1 if call.extra_cache is None else 2,
         heads,
-        head_groups,
-        splits,
-        cluster=splits,
+        plan.head_groups,
+        plan.splits,
+        cluster=plan.cluster,
     )
     if out is not call.out:
         call.out.copy_(out)
+
+
+@lru_cache(maxsize=4096)
+def _choose(keys: Keys, rows: int, heads: int, columns: int, batch_invariant: bool, device: int) -> tuple[Kernel, Plan]:
+    shape = Shape(keys, rows, heads, columns, device)
+    if batch_invariant:
+        plan = (few_heads if heads <= 32 else many_heads).invariant_plan(shape)
+    else:
+        designs = (few_heads,) if heads <= 16 else (few_heads, many_heads)
+        plan = min((plan for design in designs for plan in design.plans(shape)), key=lambda plan: plan.microseconds)
+    return load(plan.spec, device), plan
 
 
 def _aligned(tensor: Tensor) -> tuple[Tensor, tuple[int, int, int]]:

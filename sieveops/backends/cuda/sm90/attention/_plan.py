@@ -1,46 +1,63 @@
-"""Chooses the attention kernel for a shape, and how many blocks share a row's keys."""
+"""What the attention kernels have in common on the host: their variants, and the ways to launch one for a shape."""
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
-from sieveops.backends.cuda._launch import Kernel, load, multiprocessors
-from sieveops.backends.cuda.sm90.attention._kernels import Design, Keys, few_heads, many_heads
+from sieveops.backends.cuda._batch_view import BATCH_VIEW
+from sieveops.backends.cuda._jit import KernelSpec
+from sieveops.backends.cuda._launch import load
 
-_MOST_SPLITS = 16  # the largest cluster
+MOST_SPLITS = 16  # the largest cluster
+_PARAMS = 2 * f"{BATCH_VIEW}3P4q" + 3 * "P2q" + "3Pf4i"
+
+
+class Keys(NamedTuple):
+    """How keys are stored: problem.cuh's FORMAT and ROPE."""
+
+    format: str
+    rope: bool
+
+    @property
+    def quantized(self) -> bool:
+        return self.format.startswith("fp8")
+
+
+ALL_KEYS = (
+    *(Keys(format, rope) for format in ("bf16", "fp16", "fp8_mla") for rope in (True, False)),
+    Keys("fp8_v4", False),
+)
+
+
+class Shape(NamedTuple):
+    """All that the choice of a launch depends on. `columns` is the most keys that a row can have."""
+
+    keys: Keys
+    rows: int
+    heads: int
+    columns: int
+    device: int
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
-    design: Design
+    """One way to run a shape, and its modelled time."""
+
+    microseconds: float
+    spec: KernelSpec
+    blocks: int
+    threads: int
+    shared_bytes: int
     head_groups: int
     splits: int
+    cluster: int
 
 
-@lru_cache(maxsize=4096)
-def plan(keys: Keys, rows: int, heads: int, columns: int, batch_invariant: bool, device: int) -> Plan:
-    if batch_invariant:
-        return _plan(*((few_heads(keys), heads, 4) if heads <= 32 else (many_heads(keys), heads, 2)), device)
-    designs = [few_heads(keys)] if heads <= 16 else [few_heads(keys), many_heads(keys)]
-    choices = [(design, splits) for design in designs for splits in range(1, _MOST_SPLITS + 1)]
-    design, splits = min(choices, key=lambda choice: _microseconds(*choice, rows, heads, columns, device))
-    return _plan(design, heads, splits, device)
-
-
-def _plan(design: Design, heads: int, splits: int, device: int) -> Plan:
-    return Plan(load(design.spec, device), design, -(-heads // design.heads), splits)
-
-
-def _microseconds(design: Design, splits: int, rows: int, heads: int, columns: int, device: int) -> float:
-    resident = _resident_clusters(design, splits, device)
-    if not resident:
-        return float("inf")
-    clusters = rows * -(-heads // design.heads)
-    keys = -(-columns // (design.tile * splits)) * design.tile
-    sharing = 2 if design.heads == 16 and clusters * splits > multiprocessors(device) else 1
-    per_key, fixed = (0.02 * sharing**0.7, 4.0) if design.heads == 16 else (0.028, 8.0)
-    return -(-clusters // resident) * (fixed + 0.05 * splits + keys * per_key)
+def kernel_spec(design: str, keys: Keys, shared_bytes: int, opcode: str, **tuning: int) -> KernelSpec:
+    defines: dict[str, int | str] = {"FORMAT": keys.format, "ROPE": int(keys.rope), "SHARED_BYTES": shared_bytes}
+    defines.update(tuning)
+    source = f"sm90/attention/{design}/kernel.cu"
+    return KernelSpec(source, f"attention_{design}", _PARAMS, tuple(defines.items()), (opcode,))
 
 
 @cache
-def _resident_clusters(design: Design, splits: int, device: int) -> int:
-    return load(design.spec, device).resident_clusters(design.threads, design.shared_bytes, splits)
+def resident_clusters(spec: KernelSpec, threads: int, shared_bytes: int, cluster: int, device: int) -> int:
+    return load(spec, device).resident_clusters(threads, shared_bytes, cluster)

@@ -18,6 +18,17 @@ INLINE float4 load_from_block(const void* local, u32 rank) {
   return value;
 }
 
+// A cluster barrier that orders shared memory alone, which spares it a fence over the whole GPU.
+INLINE void publish_shared_memory() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive_relaxed();
+  cluster_wait();
+#else
+  cluster_sync();
+#endif
+}
+
 // What a head's sums are multiplied by. An empty head gives 0 whatever its sink.
 INLINE float output_factor(const Params& params, int head, float reference, float total) {
   const float sink = params.sink ? fast_exp2(params.sink[head] * LOG2_E - reference) : 0.0f;
@@ -77,7 +88,7 @@ INLINE void merge_pieces(const Params& params, const Work& work, const Partial<H
 // Every warp of the cluster that has not exited calls this once it has written its share of `partial`.
 template <int HEADS>
 INLINE void merge_and_write(const Params& params, const Work& work, const Partial<HEADS>& partial, int warp, int warps) {
-  cluster_sync();
+  publish_shared_memory();
   if (params.splits <= 2) merge_pieces<2, 4>(params, work, partial, warp, warps);
   else if (params.splits <= 4) merge_pieces<4, 4>(params, work, partial, warp, warps);
   else if (params.splits <= 8) merge_pieces<8, 2>(params, work, partial, warp, warps);

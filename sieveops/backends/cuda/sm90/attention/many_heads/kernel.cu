@@ -3,8 +3,8 @@
 // One warpgroup keeps the queries in registers, scores tiles of 64 keys and runs the softmax. Two more hold half of
 // the output each, and refill their half of a stage as soon as they have used it. With no queries in shared memory
 // there is room for three stages. Bound by the tensor cores, and for quantised caches by the widening beside them.
-#include "sm90/attention/stages.cuh"
-#include "sm90/attention/wgmma.cuh"
+#include "sm90/attention/many_heads/stages.cuh"
+#include "sm90/attention/many_heads/wgmma.cuh"
 
 constexpr int SCORE_BARRIER = 1;
 constexpr int QUERY_STAGE = STAGES - 1;

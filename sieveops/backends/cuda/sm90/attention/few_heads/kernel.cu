@@ -4,7 +4,7 @@
 // tiles. Four math warps take 128 dimensions each, so that queries and output stay in registers; they add their
 // partial scores through shared memory and each runs the softmax. Bound by the gather from memory in decode.
 #include "sm90/attention/merge.cuh"
-#include "sm90/attention/slices.cuh"
+#include "sm90/attention/few_heads/slices.cuh"
 #include "sm90/hopper.cuh"
 
 constexpr int HEADS = 16;

@@ -1,0 +1,36 @@
+"""The kernel for 64 heads a block: its variants and launches."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from sieveops.backends.cuda._jit import KernelSpec
+from sieveops.backends.cuda.sm90.attention._plan import MOST_SPLITS, Keys, Plan, Shape, kernel_spec, resident_clusters
+
+_HEADS = 64
+_TILE = 64
+_THREADS = 384
+_SHARED_BYTES = 227 << 10
+
+
+def variants(keys: Keys) -> Iterator[KernelSpec]:
+    yield _spec(keys)
+
+
+def plans(shape: Shape) -> Iterator[Plan]:
+    spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
+    clusters = shape.rows * head_groups
+    for splits in range(1, MOST_SPLITS + 1):
+        if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
+            tiles = -(-shape.columns // (_TILE * splits))
+            time = -(-clusters // resident) * (8.0 + 0.05 * splits + tiles * (3.2 if shape.keys.quantized else 1.8))
+            yield Plan(time, spec, clusters * splits, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
+
+
+def invariant_plan(shape: Shape) -> Plan:
+    """A launch in which a row's bits do not depend on the number of rows."""
+    return next(plan for plan in plans(shape) if plan.splits == 2)
+
+
+@cache
+def _spec(keys: Keys) -> KernelSpec:
+    return kernel_spec("many_heads", keys, _SHARED_BYTES, "HGMMA", HELD_HALVES=0 if keys.quantized else 2)

@@ -1,0 +1,78 @@
+"""Both Hopper attention kernels at every kind of split, which the conformance suite reaches only as plans allow."""
+
+import pytest
+import torch
+
+import sieveops as so
+from sieveops.backends.cuda._launch import load
+from sieveops.backends.cuda.sm90 import attention
+from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
+from sieveops.backends.cuda.sm90.attention._plan import Shape
+from sieveops.conformance import compare
+
+pytestmark = pytest.mark.sm90
+
+SLOTS = 4096
+KEYS = [("bf16", 576), ("fp16", 512), ("fp8_ds_mla", 576), ("fp8_ds_mla", 512), ("fp8_ds_v4", 512)]
+
+
+@pytest.fixture(params=[few_heads, many_heads], ids=["few_heads", "many_heads"])
+def attend(request, monkeypatch):
+    """Runs one kernel at a given split, and holds it against the oracle."""
+    torch.manual_seed(0)
+
+    def run(splits, *args, **kwargs):
+        def forced(keys, rows, heads, columns, batch_invariant, device):
+            plans = request.param.plans(Shape(keys, rows, heads, columns, device))
+            plan = min(plans, key=lambda plan: abs(plan.splits - splits))
+            return load(plan.spec, device), plan
+
+        monkeypatch.setattr(attention, "_choose", forced)
+        kwargs.update(return_lse=True, return_max=True)
+        result = so.sparse_attention(*args, backend="cuda_sm90", **kwargs)
+        compare.verify(so.sparse_attention, result, *args, **kwargs)
+        return result[0]
+
+    return run
+
+
+def filled_cache(format, dim, magnitudes=1.0):
+    cache = so.PagedCache.zeros(format, SLOTS // 64, 64, dim=dim if format in ("bf16", "fp16") else None, device="cuda")
+    so.store(cache, torch.randn(SLOTS, dim, device="cuda") * magnitudes, torch.arange(SLOTS, device="cuda"))
+    return cache
+
+
+def queries(rows, heads, dim, format="bf16"):
+    return torch.randn(rows, heads, dim, device="cuda").to(torch.float16 if format == "fp16" else torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("heads", "k", "splits"), [(12, 133, 1), (64, 2048, 1), (96, 2051, 2), (17, 700, 3), (64, 2048, 7), (16, 2048, 16)]
+)
+@pytest.mark.parametrize(("format", "dim"), KEYS)
+def test_every_split_matches_the_oracle(attend, format, dim, heads, k, splits):
+    cache, lengths = filled_cache(format, dim), torch.tensor([SLOTS, 3000, 0, 70], device="cuda")
+    batch = so.Batch(lengths, torch.stack([torch.randperm(64, device="cuda") for _ in lengths]))
+    indices = torch.randint(-300, SLOTS, (4, k), device="cuda")
+    q = queries(4, heads, dim, format)
+    attend(splits, q, cache, indices, 0.1, batch=batch)
+    extras = {"extra_cache": cache, "extra_indices": indices[:, :100], "sink": torch.randn(heads, device="cuda")}
+    attend(splits, q, cache, indices, -0.1, batch=batch, counts=lengths // 3, **extras)
+
+
+@pytest.mark.parametrize("magnitude", [1e-3, 1e5, 1e20])
+@pytest.mark.parametrize(("format", "dim"), KEYS[2:])
+def test_scales_of_any_size(attend, format, dim, magnitude):
+    """Scales that grow along the row make the kernels renormalise, and pass the point where 2^120 folds into them."""
+    cache = filled_cache(format, dim, torch.logspace(-6, 0, SLOTS, device="cuda")[:, None] * magnitude)
+    indices = torch.stack([torch.arange(0, SLOTS, 4), torch.arange(SLOTS - 1, 0, -4)]).cuda()
+    attend(2, queries(2, 16, dim) / magnitude, cache, indices, 0.1, batch=None)
+
+
+@pytest.mark.parametrize(("format", "dim"), KEYS)
+def test_scores_that_keep_rising(attend, format, dim):
+    q = queries(1, 1, dim, format).expand(1, 16, dim)
+    cache = filled_cache(format, dim)
+    slots = torch.arange(SLOTS, device="cuda")
+    order = (so.gather(cache, slots, dtype=torch.float32) @ q[0, 0].float()).argsort()
+    attend(1, q, cache, order[None], 1.0, batch=None)
