@@ -74,14 +74,17 @@ class PagedCache:
     def fields(self) -> Fields:
         """For backends: the values, rope, scales and padding as `[pages, page_size, n]` views, as `layout` has them."""
         pages = list(self._pages)
-        if self.layout.scale_rule == "fixed":
-            pages.append(self.planes[1].detach().view(1, 1, 1).expand(self.num_pages, self.page_size, 1))
-        return view_fields(self.layout, pages)
+        with torch.inference_mode(False):
+            if self.layout.scale_rule == "fixed":
+                pages.append(self.planes[1].detach().view(1, 1, 1).expand(self.num_pages, self.page_size, 1))
+            return view_fields(self.layout, pages)
 
     @cached_property
     def _pages(self) -> list[Tensor]:
         pairs = zip(self.planes, self.layout.token_planes, strict=False)
-        return [view_pages(tensor, plane, self.num_pages, self.page_size) for tensor, plane in pairs]
+        # These views are kept, and one made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            return [view_pages(tensor, plane, self.num_pages, self.page_size) for tensor, plane in pairs]
 
     @cached_property
     def _alignment(self) -> int:

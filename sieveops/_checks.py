@@ -22,6 +22,8 @@ def tensor(
     """Checks a tensor's type, dtype, device and rank, and returns its shape. `axes` has one letter an axis."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got the layout {value.layout}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must be {_either(dtypes)}, got {value.dtype}")
     if device is not None and value.device != device:

@@ -93,7 +93,8 @@ def _read_first_plane(format: str, tensor: Tensor, page_size: int | None) -> Geo
     if exact:
         page_size = page_size or 1
         if shape[0] % page_size:
-            raise ValueError(f"planes[0] must hold whole pages of page_size={page_size}, got {shape[0]} slots")
+            hint = "" if spec.dims else f"; view a {format!r} plane that is flat by page as [pages, page_size, dim]"
+            raise ValueError(f"planes[0] must hold whole pages of page_size={page_size}, got {shape[0]} slots{hint}")
         return Geometry(exact[0], page_size, page_size)
     if page_size is None:
         raise ValueError(

@@ -31,4 +31,8 @@ def preferred_on(chip: str) -> PreferredFormats:
 
 def preferred_formats(device: torch.device | str) -> PreferredFormats:
     """The fastest choices on a device: the `kv` and `index` cache formats, and the `query_dtype` to quantise to."""
-    return preferred_on(probe(torch.device(device)).name)
+    try:
+        chip = probe(torch.device(device)).name
+    except (AssertionError, RuntimeError) as error:  # a CPU build of PyTorch asserts
+        raise ValueError(f"device must be a device of this machine, got {device!r}: {error}") from error
+    return preferred_on(chip)

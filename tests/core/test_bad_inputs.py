@@ -16,6 +16,7 @@ def spoilings(value):
         yield value.tolist() if value.dtype.itemsize > 1 else "text"
         yield torch.zeros(value.shape, dtype=torch.float64)
         yield torch.zeros(value.shape, dtype=torch.bool)
+        yield torch.zeros(value.shape).to_sparse()
     elif isinstance(value, so.PagedCache):
         yield value.planes[0]
         yield so.PagedCache(value.format, value.planes[0].to("meta"))
@@ -149,6 +150,8 @@ def test_a_batch_that_is_changed_between_calls_is_checked_again(make_calls):
         (lambda: so.PagedCache("fp8_index", torch.zeros(2, 64 * 132).byte()), "pass page_size="),
         (lambda: so.PagedCache("fp8_index", torch.zeros(2, 8, 132).byte()[:, ::2]), "must be contiguous"),
         (lambda: so.PagedCache("fp32", torch.zeros(2, 8, 4), page_size=4), "has pages of 8"),
+        (lambda: so.PagedCache("fp32", torch.zeros(2, 8 * 4), page_size=8), "flat by page"),
+        (lambda: so.preferred_formats("cuda:99"), "device must be"),
         (lambda: so.PagedCache.zeros("bf16", 1, 4), "dim must be given"),
         (lambda: so.PagedCache.zeros("fp8_index", 1, 4, dim=96), "128 or 64 or 32, got 96"),
     ],

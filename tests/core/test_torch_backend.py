@@ -62,6 +62,15 @@ def test_a_limited_device_stores_the_same_bytes(format, request):
         assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_cache_first_used_in_inference_mode_can_be_written_outside_it(format):
+    cache = so.PagedCache.zeros(format, 1, 4, dim=None if FORMATS[format].dims else 24)
+    with torch.inference_mode():
+        so.store(cache, torch.ones(1, cache.dim), torch.tensor([0]))
+    so.store(cache, torch.ones(1, cache.dim), torch.tensor([1]))
+    assert so.gather(cache, torch.tensor([0, 1])).eq(1).all()
+
+
 def test_e4m3_by_arithmetic_matches_the_dtype(limited_device):
     codes = torch.arange(256, dtype=torch.uint8)
     torch.testing.assert_close(_codec.decode(codes, E4M3), codes.view(E4M3).float(), rtol=0, atol=0, equal_nan=True)
