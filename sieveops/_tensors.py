@@ -8,6 +8,8 @@ def unit_stride(tensor: Tensor) -> Tensor:
     """The tensor with adjacent elements along its last axis."""
     if tensor.is_contiguous() or tensor.stride(-1) == 1:
         return tensor
+    if tensor.itemsize == 1:  # as bytes, since Ascend A2 and A3 cannot copy fp8
+        return tensor.view(torch.uint8).contiguous().view(tensor.dtype)
     return tensor.contiguous()
 
 

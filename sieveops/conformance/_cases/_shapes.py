@@ -62,7 +62,8 @@ def bad_pages(t: Trial, builder: Callable[..., Call], index_dtype: torch.dtype =
 def bad_lengths(t: Trial, builder: Callable[..., Call], **params: Any) -> Call:
     """Lengths that are negative or far beyond the table, whose pages are all written."""
     call = builder(t, lengths=(128,) * 4, **params)
-    fill(t, call["cache"], call["batch"].block_table[..., None] * 64 + t.arange(64))
+    page_size = call["cache"].page_size
+    fill(t, call["cache"], call["batch"].block_table[..., None] * page_size + t.arange(page_size))
     lengths = t.ints([INT32_MAX, -INT32_MAX - 1, 129, -1]).repeat_interleave(len(call["batch"].lengths) // 4)
     return with_batch(call, lengths=lengths)
 
