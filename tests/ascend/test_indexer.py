@@ -74,6 +74,16 @@ def test_ties_are_right_by_score_and_explain_says_so(npu):
     assert so.indexer_topk(*npu.put(arguments), backend="torch").tolist() == [[0, 1, 2, 3]]
 
 
+def test_close_scores_are_told_apart_to_each_chips_precision(npu):
+    cache = so.PagedCache("bf16", (1 + torch.rand(8, 64, 128) / 2).bfloat16())
+    arguments = (torch.ones(1, 8, 128).bfloat16(), torch.ones(1, 8), cache, so.Batch(ints([512]), ints([range(8)])))
+    picks, scores = (each.cpu() for each in so.indexer_topk(*npu.put(arguments), 256, return_scores=True))
+    logits = oracle.indexer_logits(*arguments).values[0]
+    assert scores[0].tolist() == logits[picks[0]].tolist()
+    shortfall = 1 - scores.min() / logits.topk(256).values.min()
+    assert 0 < shortfall <= 2**-7 if npu.chip == "a5" else shortfall == 0
+
+
 @pytest.mark.parametrize(
     ("format", "k", "fused"), [("bf16", 3072, True), ("bf16", 2051, False), ("int8_index_split", 3072, False)]
 )

@@ -1,4 +1,4 @@
-"""Builds stand-ins for CANN's libraries: `python cann_stubs.py FOLDER`. It needs torch_npu installed, gcc and nm.
+"""Builds stand-ins for CANN's libraries: the one argument is their folder. It needs torch_npu installed, gcc and nm.
 
 With them on LD_LIBRARY_PATH, torch_npu imports and finds one device, named by $SIMULATED_SOC, whose memory is host
 memory. Each kernel that we call jumps to a hook that `on_wheel` sets, and any other kernel fails.
