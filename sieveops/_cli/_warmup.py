@@ -1,10 +1,16 @@
-"""Compiles a model's kernels ahead of serving, by running each op once in every kind of batch."""
+"""Compiles a model's kernels ahead of serving.
+
+Our CUDA kernels can be listed, so all are compiled, whichever a batch's shape may select. Triton's and the vendors'
+are compiled by running each op once in every kind of batch.
+"""
 
 import argparse
 import itertools
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,6 +22,9 @@ import sieveops as so
 from sieveops._cli._arguments import add_device, device_name, find_device, positive
 from sieveops._formats import FORMATS
 from sieveops._models import MODELS
+from sieveops.backends.cuda._backend import CudaBackend
+from sieveops.backends.cuda._jit import cubin_for
+from sieveops.dispatch import Hardware, backends
 from sieveops.dispatch._hardware import probe
 from sieveops.ops import localize
 
@@ -24,6 +33,8 @@ _BATCHES = ((1, 1), (8, 1), (32, 1), (160, 1), (600, 1), (2, 2), (2, 3), (2, 4),
 # Only shapes decide what is compiled, so tables are as wide as in serving while the lengths stay 0.
 _CONTEXTS = (4096, 131072)
 _NUM_PAGES = 16
+_MOST_LOGITS = 1 << 25
+_MOST_THREADS = 8
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -49,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
     if uneven := [size for size in args.tp if heads % size]:
         raise ValueError(f"--tp must divide {args.model}'s {heads} heads, got {uneven[0]}")
     layer, used = _Layer(args, device), Counter[str]()
+    _compile_cuda_kernels(probe(device))
     kinds = list(itertools.product(_BATCHES, _CONTEXTS, (False, True)))
     for (requests, rows_each), context, ragged in tqdm(kinds, f"warming up {args.model}", leave=False, disable=None):
         for call in layer.calls(requests, rows_each, context, ragged):
@@ -64,6 +76,14 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(f"nothing to compile: on {device_name(device)}, {args.model} runs on the torch backend")
     return 0
+
+
+def _compile_cuda_kernels(hardware: Hardware) -> None:
+    serving = [each for each in backends().values() if isinstance(each, CudaBackend)]
+    specs = list({spec for each in serving if not each.hardware_objections(hardware) for spec in each.variants()})
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        compiled = pool.map(partial(cubin_for, chip=hardware.name), specs)
+        list(tqdm(compiled, "compiling CUDA kernels", len(specs), leave=False, disable=None if specs else True))
 
 
 class _Layer:
@@ -116,6 +136,9 @@ class _Layer:
             q = self._floats(*q.shape, dtype=torch.int8).view(stored)
         for scored in (False, True):
             yield partial(so.indexer_topk, q, weights, self._index_cache, batch, model.k, return_scores=scored)
+        if rows * batch.width(self._index_cache) <= _MOST_LOGITS:
+            for clean in (False, True):
+                yield partial(so.indexer_logits, q, weights, self._index_cache, batch, clean=clean)
         positions = self._ints(rows, model.k)
         yield partial(so.to_slots, positions, batch, self._cache)
         yield partial(localize, positions, 0, 2, 1)

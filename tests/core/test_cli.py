@@ -8,7 +8,7 @@ import sieveops as so
 from sieveops._cli import COMMANDS, main
 from sieveops._formats import FORMATS
 from sieveops._models import MODELS
-from sieveops.backends.cuda import _launch
+from sieveops.backends.cuda import _jit
 from sieveops.dispatch import Support, backends
 from sieveops.dispatch._interface import OPS
 
@@ -106,7 +106,7 @@ def test_warmup_reaches_every_class_of_batch_at_the_models_shapes(cli, add_backe
 @pytest.mark.sm90
 def test_nothing_is_compiled_after_warmup(cli, monkeypatch):
     assert "calls on cuda_sm90" in cli("warmup --model deepseek-v3.2 --tp 1 8")
-    monkeypatch.setattr(_launch, "cubin_for", lambda spec, chip: pytest.fail(f"warmup left out {spec}"))
+    monkeypatch.setattr(_jit, "compile_kernel", lambda spec, chip: pytest.fail(f"warmup left out {spec}"))
     cache, keys = (so.PagedCache.zeros(format, 99, 64, device="cuda") for format in ("fp8_ds_mla", "fp8_index"))
     for requests, rows_each, pages, heads in product((1, 3, 17, 70), (1, 2, 5, 33), (1, 77, 2500), (16, 128)):
         rows, table = requests * rows_each, torch.randint(99, (requests, pages), dtype=torch.int32, device="cuda")
