@@ -12,6 +12,7 @@ from torch import Tensor
 import sieveops as so
 from sieveops import _checks as check
 from sieveops.compat._shared import check_shape, not_covered
+from sieveops.dispatch._fused_steps import ShiftLogitsCall, fused_step
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -96,6 +97,13 @@ def fp8_fp4_mqa_logits(
     if check.integer("max_seqlen_k", max_seqlen_k, 0):
         batch = so.Batch(ends - starts, starts=starts, max_length=max_seqlen_k)
         return _score(values, weights, cache, batch, clean_logits, logits_dtype)
+    if rows and (shift := fused_step("shift_logits", starts, None)):
+        # Scoring from key 0 would spend time on the keys of every earlier request.
+        starts, ends = (bound.clamp(0, num_keys).int() for bound in (starts, ends))
+        batch = so.Batch(ends - starts, starts=starts, max_length=num_keys)
+        logits = _score(values, weights, cache, batch, clean_logits, logits_dtype)
+        shift(ShiftLogitsCall(logits, starts, batch.lengths, bool(clean_logits)))
+        return logits
     logits = _score(values, weights, cache, so.Batch(ends, max_length=num_keys), clean_logits, logits_dtype)
     if clean_logits:
         logits.masked_fill_(torch.arange(num_keys, device=starts.device) < starts[:, None], -torch.inf)

@@ -7,6 +7,7 @@ from torch import Tensor
 from sieveops import _checks as check
 from sieveops._batch import Batch
 from sieveops._cache import PagedCache, check_cache
+from sieveops._fields import read_field
 from sieveops._tensors import as_int32
 from sieveops.dcp._group import all_gather, check_group
 from sieveops.dcp._shard import Shard
@@ -79,7 +80,11 @@ class Prefix:
         if table is not None:
             pages = torch.where(pages < table.shape[1], table[requests, pages.clamp(max=table.shape[1] - 1)], -1)
         inside = pages.clamp(0, cache.num_pages - 1)
-        records = torch.cat([field[inside, offsets].contiguous().view(torch.uint8) for field in _fields(cache)], 1)
+        if device.type == "cuda":  # which indexes a strided field in place, in one launch
+            parts = [field[inside, offsets].contiguous() for field in _fields(cache)]
+        else:
+            parts = [read_field(field, inside * cache.page_size + offsets) for field in _fields(cache)]
+        records = torch.cat([part.view(torch.uint8) for part in parts], 1)
         return records.masked_fill_((inside != pages)[:, None], 0)
 
     def assemble(self, received: Tensor, like: PagedCache, page_size: int) -> PagedCache:

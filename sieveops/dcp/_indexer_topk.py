@@ -8,10 +8,9 @@ from sieveops import _checks as check
 from sieveops import ops
 from sieveops._batch import Batch, check_batch
 from sieveops._cache import PagedCache
-from sieveops.dcp._fused import fused_step
 from sieveops.dcp._group import all_gather, check_group
 from sieveops.dcp._shard import Shard
-from sieveops.dispatch._shard_steps import ShardCandidatesCall
+from sieveops.dispatch._fused_steps import ShardCandidatesCall, fused_step
 from sieveops.ops._indexer_logits import _QUERY_DTYPES
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from sieveops import _checks as check
 from sieveops._batch import Batch
 from sieveops._tensors import as_int32
-from sieveops.dcp._fused import fused_step
-from sieveops.dispatch._shard_steps import ShardLengthsCall
+from sieveops.dispatch._fused_steps import ShardLengthsCall, fused_step
 from sieveops.ops._localize import localize
 
 

@@ -60,6 +60,16 @@ def test_packed_columns_are_key_indices(device, clean):
     assert_logits(by_name, want, between(starts, ends, 700), True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("clean", [True, False])
+def test_packed_bounds_may_be_long_reversed_or_outside_the_keys(device, dtype, clean):
+    bounds = [(0, 9000), (1, 9000), (4097, 8193), (5, 4), (-7, 30), (8990, 2**31 - 1), (9001, 9005), (3, -(2**31))]
+    (q, weights), kv, (starts, ends) = queries(len(bounds), 2), keys(9000), torch.tensor(bounds).T
+    got = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, starts, ends, clean, 0, dtype)
+    want = reference(q, weights, kv[0].double() * kv[1][:, None])
+    assert_logits(got, want, between(starts, ends, 9000), clean, dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_compressed_columns_count_from_the_start(device, dtype):
     q, kv, weights, starts, ends = packed_inputs()

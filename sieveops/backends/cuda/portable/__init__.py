@@ -1,7 +1,7 @@
 """Kernels that use no matrix or copy engine, and so compile for Hopper and Blackwell alike."""
 
 from sieveops.backends.cuda._backend import OpModule
-from sieveops.backends.cuda.portable import _indices, _merge, _storage
+from sieveops.backends.cuda.portable import _indices, _merge, _shift, _storage
 
 PORTABLE_OPS: dict[str, OpModule] = {
     "store": _storage.STORE,
@@ -13,4 +13,5 @@ PORTABLE_OPS: dict[str, OpModule] = {
     "localize": _indices.LOCALIZE,
     "shard_lengths": _indices.SHARD_LENGTHS,
     "shard_candidates": _indices.SHARD_CANDIDATES,
+    "shift_logits": _shift.SHIFT_LOGITS,
 }

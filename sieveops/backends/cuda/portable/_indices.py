@@ -8,7 +8,7 @@ from sieveops.backends.cuda._batch_view import BATCH_VIEW, batch_view
 from sieveops.backends.cuda._launch import load
 from sieveops.backends.cuda.portable._kernel import PortableOp, launch_threads, portable_spec
 from sieveops.dispatch import LocalizeCall, ToSlotsCall, WindowIndicesCall
-from sieveops.dispatch._shard_steps import ShardCandidatesCall, ShardLengthsCall
+from sieveops.dispatch._fused_steps import ShardCandidatesCall, ShardLengthsCall
 
 _TILE_COLUMNS = 128  # as in row_tiles.cuh
 _LOCALIZE_THREADS = 512

@@ -33,7 +33,7 @@ class PortableOp:
         return self.specs
 
 
-def portable_spec(name: str, params: str, **defines: int) -> KernelSpec:
+def portable_spec(name: str, params: str, **defines: int | str) -> KernelSpec:
     return KernelSpec(f"portable/{name}.cu", name, params, tuple(defines.items()))
 
 
