@@ -1,39 +1,16 @@
 """Reads and writes cache rows: `store`, `gather` and `quantize_query`."""
 
-import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from sieveops._cache import PagedCache
+from sieveops._fields import locate_slots, read_field
 from sieveops.backends.torch import _codec, _device
 from sieveops.dispatch import GatherCall, QuantizeQueryCall, StoreCall
 
 BYTES_PER_ELEMENT = 32  # of temporaries, at most, while an element is read or written
-
-
-def _locate(field: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """A contiguous 2-D view of the memory that a field spans, and the rows of it that make up each slot.
-
-    Indexing the strided field itself would have Ascend copy the whole cache first.
-    """
-    num_pages, page_size, width = field.shape
-    page_step, token_step, step = (
-        stride if size > 1 else 0 for size, stride in zip(field.shape, field.stride(), strict=True)
-    )
-    unit = math.gcd(page_step, token_step, width) if step == 1 else 1
-    span = (num_pages - 1) * page_step + (page_size - 1) * token_step + (width - 1) * step + 1
-    pages = slots // page_size
-    firsts = pages * (page_step // unit) + (slots - pages * page_size) * (token_step // unit)
-    pieces = torch.arange(width // unit, device=slots.device) * step
-    return field.as_strided((span // unit, unit), (unit, 1)), (firsts[..., None] + pieces).view(-1)
-
-
-def read_field(field: Tensor | None, slots: Tensor) -> Tensor:
-    assert field is not None
-    memory, pieces = _locate(field, slots)
-    return memory.index_select(0, pieces).view(*slots.shape, field.shape[2])
 
 
 def read_factored(cache: PagedCache, slots: Tensor, width: int) -> tuple[Tensor, Tensor | None]:
@@ -95,7 +72,7 @@ def store(call: StoreCall, put_rows: Callable[[Tensor, Tensor, Tensor], None] = 
         for field, elements in _encode_rows(cache, values[sources]):
             assert field is not None
             elements = torch.where(any_kept, elements.contiguous().view(field.dtype), read_field(field, slots[:1]))
-            memory, pieces = _locate(field, slots)
+            memory, pieces = locate_slots(field, slots)
             put_rows(memory, pieces, elements.view(len(pieces), -1))
 
 
