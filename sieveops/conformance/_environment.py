@@ -51,7 +51,7 @@ def describe_environment(runner: Runner) -> dict[str, Any]:
     hardware = {
         "device": str(device),
         "chip": probe(device).name,
-        "name": torch.cuda.get_device_name(device) if is_gpu else platform.machine(),
+        "name": getattr(torch.get_device_module(device), "get_device_name", lambda _: platform.machine())(device),
         "gpus": torch.cuda.device_count() if is_gpu else 0,
         "triton_interpreter": is_interpreted(),
     }

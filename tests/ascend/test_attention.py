@@ -129,6 +129,13 @@ def test_every_row_reaches_the_last_slots_and_repeats_count(npu, return_lse):
         npu.verify(so.sparse_attention, q, cache, slots, SCALE, batch=None, return_lse=return_lse)
 
 
+def test_a_promised_row_may_be_blanked_as_padding(npu):
+    (q, cache, indices, _), batch = scenes.attention()
+    indices[[2, 5]] = -1
+    out = npu.verify(so.sparse_attention, q, cache, indices, SCALE, batch=batch, plain_topk=True)
+    assert (out[[0, 2, 5]] == 0).all() and layouts(npu) == {("attention", "PA_BSND", 3)}
+
+
 def test_a_broken_promise_stays_in_bounds(npu):
     (q, cache, indices, _), batch = scenes.attention()
     want = oracle.sparse_attention(q, cache, indices, SCALE, batch=batch, rows=[0, 1, 2, 3])
@@ -170,10 +177,12 @@ def test_rows_and_columns_are_cut_to_fit(npu, monkeypatch):
 
 
 def test_a_large_rope_free_cache_gets_no_zero_rope_of_its_own_size(npu, monkeypatch):
-    monkeypatch.setattr(_attention, "_MAX_ZERO_ROPE_BYTES", 1000)
+    monkeypatch.setattr(_attention, "MAX_ROPE_FREE_SLOTS", 100)
     arguments, batch = scenes.attention("bf16", width=512, dim=512)
     npu.verify(so.sparse_attention, *arguments, batch=batch, plain_topk=True)
     assert layouts(npu) == {("attention", "BSND", 0)}
+    explanation = so.explain(so.sparse_attention, *npu.put(arguments), batch=npu.put(batch), plain_topk=True)
+    assert "slots is gathered" in str(explanation)
 
 
 def test_the_vendor_never_gets_an_empty_tensor(npu):

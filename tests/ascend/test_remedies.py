@@ -1,4 +1,4 @@
-"""Takes each remedy out of the source, one at a time, and requires that a test then fails."""
+"""Takes each remedy out of the source, one at a time, and requires that a test which passed then fails."""
 
 import inspect
 import textwrap
@@ -60,6 +60,9 @@ REMOVALS = {
         "a5", _Source.parts, "out.masked_fill_(empty, 0)", "out", WITH_LSE),
     "2: skipped rows, paged": Removal(
         "a5", _Source.attend_paged, ".masked_fill_(empty[:, None, None], 0)", "", PROMISED),
+    "2: a promised row of only -1": Removal(
+        "a5", _Source._promised_requests, "indices[:, 0] < 0", "lengths == 0",
+        attention.test_a_promised_row_may_be_blanked_as_padding),
     "3: compaction": Removal(
         "a2 a3 a5", _Source._compacted_slots, ".gather(1, _vendor.valid_first(valid))", "", HOLES),
     "3: invalidation": Removal(
@@ -123,6 +126,12 @@ REMOVALS = {
 # fmt: on
 
 
+def _run(test, chip):
+    torch.manual_seed(0)
+    with on_cpu.simulate(chip) as kernels:
+        test(Npu(chip, "cpu", kernels.launches))
+
+
 @pytest.mark.parametrize(
     ("chip", "name"), [(chip, name) for name, removal in REMOVALS.items() for chip in removal.chips.split()]
 )
@@ -130,9 +139,9 @@ def test_a_test_fails_without(chip, name, monkeypatch):
     _, function, remedy, without_it, test = REMOVALS[name]
     source = textwrap.dedent(inspect.getsource(function))
     assert source.count(remedy) == 1, f"the remedy has moved: update this test to the new {function.__qualname__}"
+    _run(test, chip)
     rebuilt = {}
     exec(source.replace(remedy, without_it), function.__globals__, rebuilt)
     monkeypatch.setattr(function, "__code__", rebuilt[function.__name__].__code__)
-    torch.manual_seed(0)
-    with on_cpu.simulate(chip) as kernels, pytest.raises((Mismatch, Refused, Violation)):
-        test(Npu(chip, "cpu", kernels.launches))
+    with pytest.raises((Mismatch, Refused, Violation)):
+        _run(test, chip)

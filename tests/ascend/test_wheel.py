@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from sieveops.conformance._environment import describe_environment
+from sieveops.conformance._runner import Runner
 from sieveops.dispatch._hardware import probe
 from tests.ascend.simulator import on_wheel, rules
 
@@ -20,6 +22,10 @@ def python(*arguments, **variables):
 
 def test_the_chip_is_read_from_the_tensors_device(npu):
     assert probe(npu.put(torch.ones(1)).device).name == npu.chip
+
+
+def test_a_report_does_not_pass_for_hardware(npu):
+    assert describe_environment(Runner(npu.device))["hardware"]["name"] == f"SIMULATED {on_wheel.SOC}"
 
 
 def test_an_op_that_torch_npu_lacks_breaks_the_rules(npu):

@@ -16,17 +16,17 @@ from torch import Tensor
 
 from sieveops._batch import Batch
 from sieveops._cache import PagedCache
+from sieveops._fields import read_field
 from sieveops.backends.ascend import _vendor
 from sieveops.backends.ascend._chips import LATENT, ROPE, Chip
-from sieveops.backends.ascend._routes import HERE, MAX_COLUMNS, Keys, Route, Wants, choose
+from sieveops.backends.ascend._routes import HERE, MAX_COLUMNS, MAX_ROPE_FREE_SLOTS, Keys, Route, Wants, choose
 from sieveops.backends.torch import _device
 from sieveops.backends.torch._attention import finish, zero_if_empty
 from sieveops.backends.torch._indices import BYTES_PER_INDEX, RowView
-from sieveops.backends.torch._storage import BYTES_PER_ELEMENT, inside, read_field, read_rows
+from sieveops.backends.torch._storage import BYTES_PER_ELEMENT, inside, read_rows
 from sieveops.dispatch import SparseAttentionCall
 
 _SCRATCH_BYTES = 256 << 20
-_MAX_ZERO_ROPE_BYTES = 64 << 20  # a rope-free cache read in place needs a zero rope for every slot
 _NO_MASK, _CAUSAL = 0, 3
 _ABSORBED_MLA = 2
 _PER_TILE = 2
@@ -74,7 +74,7 @@ class _Source:
         # The vendor reads no more indices than the request has keys, and an index may repeat.
         if route is Route.FLAT and cache.num_slots < self._block:
             return Route.GATHERED
-        if cache.layout.rope is None and cache.num_slots * ROPE * 2 > _MAX_ZERO_ROPE_BYTES:
+        if cache.layout.rope is None and cache.num_slots > MAX_ROPE_FREE_SLOTS:
             return Route.GATHERED
         return route
 
@@ -111,7 +111,7 @@ class _Source:
         if self._call.sink is not None:
             requests["sinks"] = self._call.sink.clamp(-_LARGEST_SINK, _LARGEST_SINK)
         indices = torch.minimum(self._indices[rows], lengths[:, None] - 1).clamp_(min=-1)
-        return indices, lengths == 0, requests
+        return indices, indices[:, 0] < 0, requests
 
     def _whole_cache_request(self, rows: slice) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """One request that owns every page in order, so that its positions are slots."""

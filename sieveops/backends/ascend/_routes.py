@@ -11,6 +11,7 @@ from sieveops.backends.ascend import _vendor
 from sieveops.backends.ascend._chips import LATENT, PAGE_SIZES, Chip
 
 MAX_COLUMNS = 8192  # of indices in one launch; wider rows are cut, and the parts joined by their statistics
+MAX_ROPE_FREE_SLOTS = 1 << 19  # a rope-free cache read in place needs a zero rope for every slot: 64 MiB of it
 
 
 class Route(Enum):

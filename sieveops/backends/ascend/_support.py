@@ -7,7 +7,7 @@ import torch
 from sieveops._formats import FORMATS
 from sieveops.backends.ascend import _vendor
 from sieveops.backends.ascend._chips import INDEX_DIM, LATENT, PAGE_SIZES, ROPE, Chip
-from sieveops.backends.ascend._routes import HERE, USUAL, Installed, Keys, Wants, choose
+from sieveops.backends.ascend._routes import HERE, MAX_ROPE_FREE_SLOTS, USUAL, Installed, Keys, Route, Wants, choose
 from sieveops.dispatch import CacheTraits, Combination, Hardware, Support
 
 _PRIORITY = 50
@@ -68,6 +68,8 @@ def _attention_notes(chip: Chip, installed: Installed, combination: Combination)
             promised = combination.plain_topk and cache.addressing == "paged" and "counts" not in features
             keys = Keys(cache.format, cache.dim, cache.page_size, cache.packing == "cache", combination.k, promised)
             route, reason = choose(chip, installed, keys, wants)
+            if route is not Route.GATHERED and FORMATS[cache.format].layout(cache.dim).rope is None:
+                reason = f"a rope-free cache of over {MAX_ROPE_FREE_SLOTS} slots is gathered; see preferred_formats"
             yield f"{label}{route.value} ({reason})" if reason else f"{label}{route.value}"
 
 

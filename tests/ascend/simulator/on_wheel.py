@@ -142,8 +142,10 @@ def _replace_aten_kernels() -> None:
 @cache
 def start() -> Kernels:
     """Brings up the device, once a process."""
-    import torch_npu  # noqa: F401
+    import torch_npu
 
+    # So that no report or timing can pass for one from hardware.
+    torch_npu.npu.get_device_name = lambda device=None: f"SIMULATED {SOC}"
     kernels = Kernels(CHIP_OF_SOC.get(SOC, "unknown"))
     for kernel in cann_stubs.KERNELS:
         types = [_C_TYPES.get(kind, ctypes.c_void_p) for _, kind in cann_stubs.parameters(kernel)]
