@@ -13,7 +13,7 @@ from sieveops.dispatch import Backend, Combination, Support
 from sieveops.dispatch._interface import FEATURES
 
 _PRIORITY = 20
-_ONLY_WHEN_FORCED = -10
+ONLY_WHEN_FORCED = -10
 _OLDEST_TRITON = (3, 6)
 _MODULES = {
     "store": "_storage",
@@ -87,7 +87,7 @@ class TritonBackend(Backend):
         hardware = combination.hardware
         if hardware.device_type == "cpu":
             problem = _interpreter_problem()
-            return Support.no(problem) if problem else Support.yes(_ONLY_WHEN_FORCED, ("interpreted, so slow",))
+            return Support.no(problem) if problem else Support.yes(ONLY_WHEN_FORCED, ("interpreted, so slow",))
         if hardware.device_type != "cuda":
             return Support.no(f"needs an NVIDIA or AMD GPU, got {hardware.name}")
         if 0 < hardware.capability < OLDEST_CAPABILITY:

@@ -9,29 +9,26 @@ from torch import Tensor
 
 from sieveops._batch import Batch
 from sieveops._cache import PagedCache
-from sieveops._formats import Layout
 from sieveops.backends.triton._attention_kernels import (
     GENERAL_HEADS,
     LISTED,
-    TAIL,
     Tiling,
     general_kernel,
     tiled_kernel,
 )
 from sieveops.backends.triton._batch_view import view_batch
-from sieveops.backends.triton._cache_view import VECTOR_ALIGNMENT, codec_of, view_cache
+from sieveops.backends.triton._cache_view import codec_of, view_cache
 from sieveops.backends.triton._chips import AttentionTile, AttentionTiles
 from sieveops.backends.triton._language import DTYPES
 from sieveops.backends.triton._launch import Device, Launch, aligned, is_aligned, realigned, strided
 from sieveops.backends.triton._merge_partials import join_shares
+from sieveops.backends.triton._shapes import MAX_FRONT, tiling_objections
 from sieveops.backends.triton._softmax import LOG2_E, Partials, Picks, Results
 from sieveops.backends.triton._topk import row_runs
 from sieveops.dispatch import SparseAttentionCall
 from sieveops.dispatch._calls import DEFAULT_SCRATCH_BYTES
 
-MAX_FRONT = 512
 _MIN_FRONT = 64
-_VECTOR = 16  # elements; widths that are multiples of it keep every load and store whole
 _MAX_SHARES = 64
 _MIN_SHARE = 64  # keys
 
@@ -48,6 +45,14 @@ class Source(NamedTuple):
         if self.indices is not None:
             return self.indices.shape[1]
         return 0 if self.batch is None else self.batch.length_limit(self.cache)
+
+    @property
+    def listed(self) -> int:
+        return min(self.width, LISTED.value)
+
+    def new_lists(self, *programs: int) -> Tensor:
+        """Scratch in which each program lists the slots that it attends to."""
+        return torch.empty((*programs, self.listed), dtype=torch.int32, device=self.cache.device)
 
 
 class Plan(NamedTuple):
@@ -85,7 +90,7 @@ def run_attention(call: SparseAttentionCall, device: Device, planner: Planner) -
     num_shares, padded = sum(shares), triton.cdiv(value_dim, 4) * 4
     pairs_each = heads if num_shares > 1 else 0
     listed = max(
-        plan.programs_each * min(source.width, LISTED.value) for source, plan in zip(sources, plans, strict=True)
+        plan.programs_each * source.listed for source, plan in zip(sources, plans, strict=True)
     )
     for rows in row_runs(num_rows, DEFAULT_SCRATCH_BYTES, 4 * num_shares * (pairs_each * (padded + 4) + listed)):
         count = rows.stop - rows.start
@@ -100,21 +105,6 @@ def run_attention(call: SparseAttentionCall, device: Device, planner: Planner) -
         del scratch, partials  # before the next run's are allocated
     if out is not call.out:
         call.out.copy_(out)
-
-
-def tiling_objections(dtype: torch.dtype, layout: Layout, alignment: int, dim: int, value_dim: int) -> list[str]:
-    """Why a tiled kernel cannot attend to such a cache."""
-    reasons = []
-    if dtype.itemsize != 2:
-        reasons.append(f"needs a bf16 or fp16 query, got {dtype}")
-    elif layout.scales is None and layout.values.dtype != dtype:
-        reasons.append(f"needs a quantised cache or one of q's type {dtype}, got {layout.values.dtype}")
-    if alignment < VECTOR_ALIGNMENT:
-        reasons.append(f"needs cache rows aligned to {VECTOR_ALIGNMENT} bytes, got {alignment}")
-    if dim % _VECTOR or value_dim % _VECTOR or dim > MAX_FRONT + TAIL.value:
-        widest = MAX_FRONT + TAIL.value
-        reasons.append(f"needs widths in multiples of {_VECTOR} up to {widest}, got {dim} with values of {value_dim}")
-    return reasons
 
 
 def tiling_for(call: SparseAttentionCall, cache: PagedCache, tile: AttentionTile) -> Tiling:
@@ -133,7 +123,7 @@ def split_query(call: SparseAttentionCall, tiling: Tiling) -> tuple[Tensor, Tens
 
 
 def choose_tile(tiles: AttentionTiles, heads: int) -> AttentionTile:
-    return tiles.few_heads if heads <= 2 * tiles.few_heads.heads else tiles.many_heads
+    return tiles.few_heads if heads <= tiles.many_heads.heads // 2 else tiles.many_heads
 
 
 def _plan(call: SparseAttentionCall, source: Source, device: Device) -> Plan:
@@ -152,12 +142,12 @@ def _plan(call: SparseAttentionCall, source: Source, device: Device) -> Plan:
 
     tile = choose_tile(chip.quantized if cache.layout.scales else chip.plain, heads)
     tiling, head_blocks = tiling_for(call, cache, tile), triton.cdiv(heads, tile.heads)
-    parts, listed = tuple(map(aligned, split_query(call, tiling))), min(source.width, LISTED.value)
+    parts = tuple(map(aligned, split_query(call, tiling)))
 
     def launch_tiled(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
         grid = (rows * head_blocks, shares)
-        lists = strided(call.q.new_empty((*grid, listed), dtype=torch.int32))
-        return Launch(tiled_kernel, grid, (*parts, lists, *shared), (codec, tiling), tile.warps, tile.stages)
+        lists = strided(source.new_lists(*grid))
+        return Launch(tiled_kernel, grid, (*parts, lists, *shared), (codec_of(cache, chip, words=True), tiling), tile.warps, tile.stages, min(2048 // (tile.programs * tile.warps) // 8 * 8, 255))
 
     return Plan(head_blocks, tile.programs * device.multiprocessors, True, launch_tiled)
 

@@ -15,7 +15,8 @@ from sieveops.backends.triton._batch_view import BatchView, Paging, Sight, locat
 from sieveops.backends.triton._cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows, records
 from sieveops.backends.triton._language import MINUS_INFINITY, blocks, convert, dot, narrow, span
 from sieveops.backends.triton._launch import Aligned, Strided
-from sieveops.backends.triton._logits import general_products, share_of
+from sieveops.backends.triton._logits_kernels import general_products, share_of
+from sieveops.backends.triton._shapes import MAX_TAIL
 from sieveops.backends.triton._softmax import (
     Partials,
     Picks,
@@ -26,7 +27,7 @@ from sieveops.backends.triton._softmax import (
     store_columns,
 )
 
-TAIL = tl.constexpr(64)
+TAIL = tl.constexpr(MAX_TAIL)
 LISTED = tl.constexpr(1024)  # the most slots in a program's list
 GENERAL_HEADS = tl.constexpr(16)
 
@@ -81,9 +82,6 @@ def _fetch(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING: tl.c
 def _decode(fetched: tl.tuple, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
     """The keys' front and tail. Without a tail, the front stands in for it."""
     front = dequantize(fetched[0], TILING.dtype, TILING.padded, CODEC)
-    if TILING.pinned and CODEC.scale is not None:
-        # The compiler would otherwise move the stored bytes to both products' layouts, and decode them twice.
-        front = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [front], TILING.dtype, is_pure=False, pack=2)
     if not TILING.tail:
         tail = front
     elif CODEC.rope is not None:
@@ -156,14 +154,23 @@ def attend(
                 else:
                     front, tail = _decode(_fetch(cache, upcoming, CODEC, TILING), CODEC, TILING)
                     upcoming = _read_slots(slots, size, first + KEYS, KEYS)
+                    if TILING.pinned:
+                        lines = tl.arange(0, KEYS * 8)
+                        ahead = tl.load(slots + tl.minimum(first + TILING.pinned * KEYS + lines // 8, size - 1))
+                        tokens = tokens_at(cache.paging, ahead, ahead >= 0)
+                        pointers = records(cache.latent, tokens.pages, tokens.offsets) + tl.minimum(lines % 8 * 96, 652)
+                        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
-                scores = _score(query[0], front, None, KEYS_FIRST)
-                if TILING.tail:
-                    scores = _score(query[1], tail, scores, KEYS_FIRST)
-                listed = tl.expand_dims(first + tl.arange(0, KEYS) < size, 1 - KEY_AXIS)
-                scores = tl.where(listed, scores * factor, MINUS_INFINITY)
-                weights, decay, peak, total = advance(scores, peak, total, KEY_AXIS)
-                weights = narrow(weights, TILING.dtype)
+                # A branch hides that this product feeds another. Triton would give each warpgroup all of it to do.
+                weights = tl.zeros((KEYS, HEADS) if KEYS_FIRST else (HEADS, KEYS), TILING.dtype)
+                decay = tl.zeros((HEADS,), tl.float32)
+                if first < size:
+                    scores = _score(query[0], front, None, KEYS_FIRST) * factor
+                    if TILING.tail:
+                        scores += _score(query[1], tail, None, KEYS_FIRST) * factor
+                    listed = tl.expand_dims(first + tl.arange(0, KEYS) < size, 1 - KEY_AXIS)
+                    wide, decay, peak, total = advance(tl.where(listed, scores, MINUS_INFINITY), peak, total, KEY_AXIS)
+                    weights = narrow(wide, TILING.dtype)
                 front_sum = _accumulate(front_sum, decay, weights, front, KEYS_FIRST)
                 if TAIL_IS_VALUE:
                     tail_sum = _accumulate(tail_sum, decay, weights, tail, KEYS_FIRST)
@@ -251,6 +258,6 @@ def general_kernel(
         scores = tl.where(tokens.seen[:, None], products * factor, MINUS_INFINITY)
         weights, decay, peak, total = advance(scores, peak, total, 0)
         values = load_rows(cache, tokens, first_value, value_dim, VALUES, CODEC)
-        weighted = weighted * decay[None, :] + tl.dot(tl.trans(values), weights, input_precision=PRECISION)
+        weighted = weighted * decay[None, :] + dot(tl.trans(values), weights, None, PRECISION)
     softmax, columns = (tl.trans(weighted), peak, total), first_value + tl.arange(0, VALUES)
     store_columns(results, partials, row, heads, share, softmax, columns, value_dim, first_value == 0)

@@ -11,10 +11,9 @@ from sieveops._cache import PagedCache
 from sieveops._formats import Layout
 from sieveops.backends.triton._batch_view import Tokens, view_paging
 from sieveops.backends.triton._chips import Chip
-from sieveops.backends.triton._language import DTYPES, E4M3, convert, decode, narrow, only_if, widen
+from sieveops.backends.triton._language import DTYPES, E4M3, convert, decode, decode_words, narrow, only_if, widen
 from sieveops.backends.triton._launch import Strided, aligned, strided
 
-VECTOR_ALIGNMENT = 16
 _NATURAL_ALIGNMENT = 4
 _LONGEST_RUN = tl.constexpr(128)
 
@@ -29,6 +28,7 @@ class Codec:
     group: int  # values to a scale; 0 when one scale covers the row
     dense: bool  # whether elements are adjacent and aligned to their own size
     has_e4m3: bool
+    words: bool  # whether 8-bit values are fetched four to a word, since a byte would take a whole register
 
 
 class CacheView(NamedTuple):
@@ -54,15 +54,16 @@ def view_cache(cache: PagedCache, *, vectorized: bool = False) -> CacheView:
     )
 
 
-def codec_of(cache: PagedCache, chip: Chip) -> Codec:
-    return _codec(cache.layout, cache._alignment >= _NATURAL_ALIGNMENT, chip.has_e4m3)
+def codec_of(cache: PagedCache, chip: Chip, *, words: bool = False) -> Codec:
+    """`words` needs aligned rows whose width is a multiple of 4."""
+    return _codec(cache.layout, cache._alignment >= _NATURAL_ALIGNMENT, chip.has_e4m3, words)
 
 
 @cache
-def _codec(layout: Layout, dense: bool, has_e4m3: bool) -> Codec:
+def _codec(layout: Layout, dense: bool, has_e4m3: bool, words: bool) -> Codec:
     rope, scale = (field and DTYPES[field.dtype] for field in (layout.rope, layout.scales))
     group = layout.group if layout.scales and layout.scales.count > 1 else 0
-    return Codec(DTYPES[layout.values.dtype], rope, scale, group, dense, has_e4m3)
+    return Codec(DTYPES[layout.values.dtype], rope, scale, group, dense, has_e4m3, words and scale is not None)
 
 
 @triton.jit
@@ -128,9 +129,14 @@ def fetch_latent(
         fetched = (left, fetch_latent(cache, tokens, start + WIDTH // 2, stop, WIDTH // 2, CODEC))
     else:
         pointers = records(cache.latent, tokens.pages, tokens.offsets)[:, None]
-        columns = (start + tl.arange(0, WIDTH))[None, :]
-        mask = tokens.seen[:, None] & (columns < stop)
-        fetched = (load_stored(cache.latent, pointers, columns, mask, CODEC.latent, CODEC.dense),)
+        if CODEC.words:
+            columns = (start // 4 + tl.arange(0, WIDTH // 4))[None, :]
+            mask = tokens.seen[:, None] & (columns < stop // 4)
+            fetched = (load_stored(cache.latent, pointers, columns, mask, tl.int32, True),)
+        else:
+            columns = (start + tl.arange(0, WIDTH))[None, :]
+            mask = tokens.seen[:, None] & (columns < stop)
+            fetched = (load_stored(cache.latent, pointers, columns, mask, CODEC.latent, CODEC.dense),)
         if CODEC.scale is not None:
             group = start // CODEC.group if CODEC.group else 0
             fetched = (fetched[0], load_scales(cache, tokens, group, only_if(start < stop, tokens.seen), CODEC))
@@ -147,7 +153,11 @@ def dequantize(fetched: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, CODE
         rows = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], WIDTH)
     else:
         scales = decode(fetched[1], CODEC.scale, False)[:, None]
-        rows = narrow(decode(fetched[0], CODEC.latent, CODEC.has_e4m3) * scales, DTYPE)
+        if CODEC.words:
+            values = decode_words(fetched[0], CODEC.latent, CODEC.has_e4m3)
+        else:
+            values = decode(fetched[0], CODEC.latent, CODEC.has_e4m3)
+        rows = narrow(values * scales, DTYPE)
     return rows
 
 

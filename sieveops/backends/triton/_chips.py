@@ -8,6 +8,7 @@ class LogitsTile(NamedTuple):
     warps: int
     stages: int
     programs: int  # how many to launch for each multiprocessor
+    group_heads: int = 256  # of all the rows that share a tile of keys, in 8 bits; half as many in 16
 
 
 class AttentionTile(NamedTuple):

@@ -90,11 +90,14 @@ def store_float(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = None) -> tl.tensor:
     if INTERPRETED:
-        product = tl.dot(widen(a), widen(b), total)
+        # In fp32, BLAS would round a row's product according to its place in the tile.
+        product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+        if total is not None:
+            product += total
     else:
-        product = tl.dot(a, b, total)
+        product = tl.dot(a, b, total, input_precision=PRECISION)
     return product
 
 
@@ -122,6 +125,25 @@ def decode(stored: tl.tensor, DTYPE: tl.constexpr, HAS_E4M3: tl.constexpr) -> tl
     else:
         value = widen(stored)
     return value
+
+
+@triton.jit
+def _e4m3_pair(bits: tl.tensor) -> tl.tensor:
+    """`e4m3_to_fp16`'s integer steps on bytes 1 and 3 of each word at once, without its last factor."""
+    magnitudes = (bits >> 1) & 0x3F803F80
+    pair = magnitudes | (bits & -0x7FFF8000) | ((magnitudes + 0x00800080) & 0x40004000)
+    return tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_words(words: tl.tensor, DTYPE: tl.constexpr, HAS_E4M3: tl.constexpr) -> tl.tensor:
+    """`decode` for `[rows, n]` words of four 8-bit elements each."""
+    if DTYPE == E4M3 and not HAS_E4M3:
+        values = widen(tl.join(_e4m3_pair(words << 8), _e4m3_pair(words)) * 256.0)
+    else:
+        even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+        values = decode(tl.join(even, tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))), DTYPE, HAS_E4M3)
+    return values.reshape(words.shape[0], 4 * words.shape[1])
 
 
 @triton.jit

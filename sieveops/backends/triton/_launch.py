@@ -17,9 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from sieveops._formats import E4M3
 from sieveops.backends.triton._chips import INTERPRETER, Chip, chip_for
 from sieveops.backends.triton._language import INTERPRETED
+from sieveops.backends.triton._shapes import VECTOR_ALIGNMENT
 from sieveops.dispatch._hardware import probe
 
-_ALIGNMENT = 16
 _TYPE_NAMES = {
     torch.uint8: "u8",
     torch.int8: "i8",
@@ -68,7 +68,7 @@ def aligned(tensor: Tensor) -> Aligned:
 
 def is_aligned(tensor: Tensor) -> bool:
     _, outer, inner = aligned(tensor)
-    return (tensor.data_ptr() | (outer | inner) * tensor.itemsize) % _ALIGNMENT == 0
+    return (tensor.data_ptr() | (outer | inner) * tensor.itemsize) % VECTOR_ALIGNMENT == 0
 
 
 def realigned(tensor: Tensor) -> Tensor:
@@ -90,10 +90,11 @@ class Launch(NamedTuple):
     constants: tuple[Any, ...] = ()
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most that a thread may take, on NVIDIA's chips
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a compiled kernel."""
-        return self.kernel.fn, _kinds(self.arguments), self.constants, self.warps, self.stages
+        return self.kernel.fn, _kinds(self.arguments), self.constants, self.warps, self.stages, self.registers
 
     def compile(self, target: Any = None) -> Any:
         """For a `GPUTarget`, by default the current device's."""
@@ -101,7 +102,8 @@ class Launch(NamedTuple):
         types = [*map(_type_name, self.arguments), *["constexpr"] * len(self.constants)]
         constants = dict(zip(names[count:], self.constants, strict=True))
         source = ASTSource(self.kernel, dict(zip(names, types, strict=True)), constants, dict(_hints(self.arguments)))
-        return triton.compile(source, target, {"num_warps": self.warps, "num_stages": self.stages})
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        return triton.compile(source, target, options)
 
 
 class Device:
@@ -116,8 +118,11 @@ class Device:
         variant = launch.variant()
         compiled = self._compiled.get(variant)
         if compiled is None:
-            compiled = self._compiled[variant] = launch.compile()
+            compiled = self._compiled[variant] = self.compile(launch)
         compiled[(*launch.grid, 1, 1)](*launch.arguments, *launch.constants)
+
+    def compile(self, launch: Launch) -> Any:
+        return launch.compile()
 
 
 class _Interpreter(Device):
@@ -162,8 +167,8 @@ def _type_name(argument: Any) -> Any:
 def _hints(arguments: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], list[Any]]]:
     for index, argument in enumerate(arguments):
         if isinstance(argument, Aligned):
-            elements = _ALIGNMENT // argument.base.itemsize
-            for field, divisor in enumerate((_ALIGNMENT, elements, elements)):
+            elements = VECTOR_ALIGNMENT // argument.base.itemsize
+            for field, divisor in enumerate((VECTOR_ALIGNMENT, elements, elements)):
                 yield (*path, index, field), [["tt.divisibility", divisor]]
         elif isinstance(argument, tuple):
             yield from _hints(argument, (*path, index))
