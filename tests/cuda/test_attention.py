@@ -74,5 +74,5 @@ def test_scores_that_keep_rising(attend, format, dim):
     q = queries(1, 1, dim, format).expand(1, 16, dim)
     cache = filled_cache(format, dim)
     slots = torch.arange(SLOTS, device="cuda")
-    order = (so.gather(cache, slots, dtype=torch.float32) @ q[0, 0].float()).argsort()
+    order = (so.gather(cache, slots, dtype=torch.float32)[:, :dim] @ q[0, 0].float()).argsort()
     attend(1, q, cache, order[None], 1.0, batch=None)

@@ -55,15 +55,27 @@ INLINE int request_of_row(const BatchView& batch, int row) {
   return low;
 }
 
+// Where a row's length comes from. A uniform batch's is known before the inputs are.
+struct LengthSource {
+  const int* stored;  // null when indices are slots
+  int later_rows;     // of a causal request
+  int limit;          // 0 for a padding row
+};
+
 // Needs `batch.limit > 0` and a row below `batch.num_rows`.
+INLINE LengthSource length_source(const BatchView& batch, int request, RequestRows rows, int row) {
+  const bool owned = row >= rows.first && row < rows.end;
+  return {batch.lengths ? batch.lengths + (batch.compress_ratio ? request : row) : nullptr,
+          batch.compress_ratio && owned ? rows.end - 1 - row : 0, owned ? batch.limit : 0};
+}
+
+INLINE int read_length(const BatchView& batch, const LengthSource& source) {
+  const u32 tokens = max(source.stored ? *source.stored : source.limit, source.later_rows) - source.later_rows;
+  return min(batch.compress_ratio > 1 ? tokens / batch.compress_ratio : tokens, source.limit);
+}
+
 INLINE int length_of_row(const BatchView& batch, int request, RequestRows rows, int row) {
-  if (!batch.lengths) return batch.limit;
-  i64 length = batch.lengths[batch.compress_ratio ? request : row];
-  if (row < rows.first || row >= rows.end) return 0;
-  if (batch.compress_ratio) length -= static_cast<i64>(rows.end) - 1 - row;
-  if (length <= 0) return 0;
-  const int tokens = static_cast<int>(length);
-  return min(batch.compress_ratio > 1 ? tokens / batch.compress_ratio : tokens, batch.limit);
+  return read_length(batch, length_source(batch, request, rows, row));
 }
 
 // All lanes of a warp call it with the same row.
@@ -79,13 +91,21 @@ INLINE Location split_by_page(const BatchView& batch, u32 index) {
   return {static_cast<int>(page), static_cast<int>(index - page * batch.page_size)};
 }
 
-INLINE Location locate(const BatchView& batch, const RowView& row, int position) {
+// The first half of `locate`, which does not wait for the table's entry: the page may still be too large.
+INLINE Location look_up(const BatchView& batch, const RowView& row, int position) {
   if (static_cast<u32>(position) >= static_cast<u32>(row.length)) return {-1, 0};
   if (!row.pages) {
     const i64 slot = static_cast<i64>(row.start) + position;
     return slot >= 0 && slot < batch.num_slots ? split_by_page(batch, static_cast<u32>(slot)) : Location{-1, 0};
   }
   const Location logical = split_by_page(batch, position);
-  const int page = row.pages[logical.page];
-  return {page < batch.num_pages ? page : -1, logical.offset};
+  return {row.pages[logical.page], logical.offset};
+}
+
+INLINE Location within_cache(const BatchView& batch, Location at) {
+  return {at.page < batch.num_pages ? at.page : -1, at.offset};
+}
+
+INLINE Location locate(const BatchView& batch, const RowView& row, int position) {
+  return within_cache(batch, look_up(batch, row, position));
 }

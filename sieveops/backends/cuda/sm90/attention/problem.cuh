@@ -54,8 +54,8 @@ struct Ring {
   u32 parity = 0;
 
   INLINE int previous() const { return stage ? stage - 1 : LENGTH - 1; }
-  INLINE void advance() {
-    if (++stage == LENGTH) stage = 0, parity ^= 1;
+  INLINE void advance(int steps = 1) {
+    if ((stage += steps) >= LENGTH) stage -= LENGTH, parity ^= 1;
   }
 };
 
@@ -78,10 +78,13 @@ INLINE const u16* query_at(const Params& params, int row, int head, int dim) {
 }
 
 // How many of a row's columns may name a key.
+INLINE u32 usable_columns(const KeySource& source, int length, int count) {
+  const int columns = max(min(static_cast<int>(source.width), count), 0);
+  return source.indices && length ? columns : min(columns, length);
+}
+
 INLINE u32 columns_of(const KeySource& source, const RowView& view, int row) {
-  int columns = static_cast<int>(source.width);
-  if (source.counts) columns = max(min(columns, source.counts[row]), 0);
-  return source.indices && view.length ? columns : min(columns, view.length);
+  return usable_columns(source, view.length, source.counts ? source.counts[row] : static_cast<int>(source.width));
 }
 
 INLINE int position_in_column(const KeySource& source, int row, u32 column, u32 columns) {

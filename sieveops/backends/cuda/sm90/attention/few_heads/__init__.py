@@ -8,8 +8,8 @@ from sieveops.backends.cuda.sm90.attention._plan import MOST_SPLITS, Keys, Plan,
 
 _HEADS = 16
 _TILE = 32
-_THREADS = 256
-_SHARED_BYTES = 104 << 10
+_THREADS = 512
+_SHARED_BYTES = 227 << 10
 
 
 def variants(keys: Keys) -> Iterator[KernelSpec]:
@@ -22,16 +22,15 @@ def plans(shape: Shape) -> Iterator[Plan]:
     for splits in range(1, MOST_SPLITS + 1):
         if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
             tiles = -(-shape.columns // (_TILE * splits))
-            time = -(-clusters // resident) * (5.0 + 0.05 * splits + tiles * (1.6 if clusters * splits > 132 else 1.05))
+            time = -(-clusters // resident) * (3.5 + (splits > 1) + tiles * 0.55)
             yield Plan(time, spec, clusters * splits, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
 
 
 def invariant_plan(shape: Shape) -> Plan:
     """A launch in which a row's bits do not depend on the number of rows."""
-    return next(plan for plan in plans(shape) if plan.splits == 4)
+    return next(plan for plan in plans(shape) if plan.splits == 2)
 
 
 @cache
 def _spec(keys: Keys) -> KernelSpec:
-    tile, stages = (32, 4) if keys.quantized else (16, 5)
-    return kernel_spec("few_heads", keys, _SHARED_BYTES, "HMMA", TILE=tile, STAGES=stages)
+    return kernel_spec("few_heads", keys, _SHARED_BYTES, "HMMA", TILE=_TILE, ISSUE=0)

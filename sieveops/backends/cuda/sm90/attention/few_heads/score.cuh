@@ -1,0 +1,216 @@
+// The scorer warps: each holds all the queries in registers, and turns every fourth tile into softmax weights.
+#pragma once
+#include "sm90/attention/few_heads/load.cuh"
+
+constexpr int SCORES = TILE / 2;  // of a thread
+using Query = u32[KEY_DIM / 16][4];
+
+// The value warps put the queries into shared memory, 16 lanes to a head. What meets fp8 keys becomes fp16, which they
+// widen to in one instruction a pair, scaled by a power of two to fit it.
+INLINE void stage_queries(const Params& params, const Work& work, Shared& shared, int slice) {
+  constexpr int PASSES = ceil_div(KEY_DIM, 128);
+  const int head = slice * 2 + lane_index() / 16, first_dim = lane_index() % 16 * 8;
+  const u16* front = query_at(params, work.row, work.first_head + head, 0) + first_dim;
+  const u16* back = query_at(params, work.row, work.first_head + head, min((PASSES - 1) * 128 + first_dim, KEY_DIM - 8));
+  prefetch_to_l2(front - first_dim + lane_index() % (2 * PASSES - 2) * 64);
+  prefetch_to_l2(back);
+  wait_for_inputs();
+  STAMP(1);
+  uint4 chunks[PASSES];
+  u32 largest = 0;
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass)
+    chunks[pass] = *reinterpret_cast<const uint4*>(pass < PASSES - 1 ? front + pass * 128 : back);
+  float scale;
+  if constexpr (QUANTIZED) {
+#pragma unroll
+    for (int pass = 0; pass < VALUE_DIM / 128; ++pass) {
+      const auto larger = [](u32 a, u32 b) { return __vmaxu2(a & 0x7f807f80u, b & 0x7f807f80u); };
+      if (pass * 128 + first_dim < FP8_DIM)
+        largest = __vimax3_u16x2(largest, larger(chunks[pass].x, chunks[pass].y), larger(chunks[pass].z, chunks[pass].w));
+    }
+    int exponent = max(max(largest >> 23, largest >> 7 & 0xff), 15u);
+#pragma unroll
+    for (int step = 1; step < 16; step *= 2) exponent = max(exponent, __shfl_xor_sync(FULL_WARP, exponent, step));
+    scale = power_of_two(2 * EXPONENT_BIAS + 14 - exponent);
+    if (first_dim == 0) shared.query_unscales[head] = power_of_two(exponent - 14);
+  }
+  const auto narrow = [&](u32 pair) { return pack_fp16(bf16_to_float(pair) * scale, bf16_to_float(pair >> 16) * scale); };
+  u8* row = shared.query() + head * QUERY_ROW_BYTES;
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass) {
+    const int dim = pass * 128 + first_dim;
+    const uint4 chunk = chunks[pass];
+    if (dim < FP8_DIM) {
+      // ldmatrix gives a lane four adjacent bytes of a key, so it must give it four adjacent elements of the query.
+      uint2* pairs = reinterpret_cast<uint2*>(row + dim / 16 * 32 + dim % 16);
+      pairs[0] = {narrow(chunk.x), narrow(chunk.z)};
+      pairs[2] = {narrow(chunk.y), narrow(chunk.w)};
+    } else if (dim < KEY_DIM) {
+      *reinterpret_cast<uint4*>(row + 2 * dim) = chunk;
+    }
+  }
+  async_proxy_fence();
+}
+
+// Lane i puts key i's scales where the fragments want them. `top` rises in steps of 16, so scorers mostly agree on it.
+INLINE void publish_scales(u32 tile, u32 seen, int& top, OwnKeys<float> (&exact)[SCALES][4], TileWeights& weights) {
+  const int key = lane_index() % TILE;
+  float scales[SCALES], largest = 0.0f;
+  const uint4 stored = load_shared_chunk(tile + key * ROW_BYTES + (CACHE == Format::fp8_v4 ? RECORD_BYTES : MLA_SCALES_OFFSET));
+  const u32 words[] = {stored.x, stored.y, stored.z, stored.w};
+#pragma unroll
+  for (int i = 0; i < SCALES; ++i) {
+    scales[i] = CACHE == Format::fp8_v4 ? ue8m0_to_float(words[i / 4] >> i % 4 * 8 & 0xff) : __uint_as_float(words[i % 4]);
+    if (!(seen >> key & 1)) scales[i] = 0.0f;
+    largest = fmaxf(largest, fabsf(scales[i]));
+  }
+  top = max(top, min(__reduce_max_sync(FULL_WARP, __float_as_int(largest) >> 23) + 16 & ~15, HIGHEST_TOP));
+  const int owner = key / 2 % 4, place = key / 8 * 2 + key % 2;
+#pragma unroll
+  for (int i = 0; i < SCALES && lane_index() < TILE; ++i) {
+    const float scale = scales[i] * power_of_two(2 * EXPONENT_BIAS - top);
+    const float lifted = scale * power_of_two(EXPONENT_BIAS + SCALE_LIFT);
+    const u16 leading = __float_as_uint(lifted) >> 16;
+    exact[i][owner].of[place] = scale;
+    weights.scales[i][0][owner].of[place] = leading;
+    if constexpr (SCALE_TERMS > 1) weights.scales[i][1][owner].of[place] = pack_bf16(lifted - bf16_to_float(leading), 0.0f);
+  }
+  __syncwarp();
+}
+
+INLINE void score_fp8_dims(const Query& query, u32 stage, const OwnKeys<float> (&scales)[SCALES][4], float (&scores)[SCORES]) {
+  constexpr int STEPS = 4 / KEY_GROUPS;
+  const u32 rows = stage + lane_index() % TILE * ROW_BYTES + lane_index() / TILE * 16;
+#pragma unroll
+  for (int scale = 0; scale < SCALES; ++scale) {
+    float dots[SCORES] = {};
+#pragma unroll
+    for (int dim = scale * SCALE_DIM; dim < (scale + 1) * SCALE_DIM; dim += STEPS * 16) {
+      u32 keys[4];
+      load_matrices(keys, rows + dim);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int step = i / KEY_GROUPS, group = i % KEY_GROUPS;
+        u32 low, high;
+        asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
+            "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
+            : "=r"(low), "=r"(high) : "r"(keys[i]));
+        mma<true>(dots + group * 4, query[dim / 16 + step], low, high);
+      }
+    }
+    const OwnKeys<float> own = scales[scale][lane_index() % 4];
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) scores[i] = fmaf(dots[i], own.of[i / 4 * 2 + i % 2], scores[i]);
+  }
+}
+
+INLINE void score_plain_dims(const Query& query, u32 stage, float (&scores)[SCORES]) {
+  const u32 rows = stage + (lane_index() / 16 * 8 + lane_index() % 8) * ROW_BYTES + lane_index() / 8 % 2 * 16;
+#pragma unroll
+  for (int dim = FP8_DIM; dim < KEY_DIM; dim += 16)
+#pragma unroll
+    for (int step = 0; step < KEY_STEPS; ++step) {
+      u32 keys[4];
+      load_matrices(keys, rows + step * 16 * ROW_BYTES + PLAIN_OFFSET + 2 * dim);
+      mma(scores + step * 8, query[dim / 16], keys[0], keys[1]);
+      mma(scores + step * 8 + 4, query[dim / 16], keys[2], keys[3]);
+    }
+}
+
+// The softmax of one scorer's tiles, for a thread's two heads. References are whole numbers, so that the value warps
+// can rescale weights exactly. bf16 has the range for steps so wide that scorers mostly agree, and nothing is rescaled.
+struct ScorerSoftmax {
+  static constexpr float STEP = CACHE == Format::fp16 ? 1.0f : 16.0f;
+  static constexpr float WEIGHT_LIFT = CACHE == Format::fp16 ? 0x1p15f : 1.0f;
+
+  float references[2] = {LOWEST, LOWEST};
+  float totals[2] = {}, rounded_totals[4] = {};
+  float maxima[2] = {-infinity(), -infinity()};
+
+  INLINE void weigh(float (&scores)[SCORES], uint4 (&fragments)[KEY_STEPS][32]) {
+#pragma unroll
+    for (int i = 0; i < SCORES; i += 2) maxima[i / 2 % 2] = fmaxf(maxima[i / 2 % 2], fmaxf(scores[i], scores[i + 1]));
+    if (__any_sync(FULL_WARP, maxima[0] > references[0] || maxima[1] > references[1])) {
+#pragma unroll
+      for (int head = 0; head < 2; ++head) {
+        const float raised = fmaxf(ceilf(quad_max(maxima[head]) / STEP) * STEP, references[head]);
+        const float factor = fast_exp2(references[head] - raised);
+        totals[head] *= factor;
+        rounded_totals[2 * head] *= factor;
+        references[head] = raised;
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < KEY_STEPS; ++step) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float first = fast_exp2(scores[step * 8 + 2 * i] - references[i % 2]);
+        const float second = fast_exp2(scores[step * 8 + 2 * i + 1] - references[i % 2]);
+        totals[i % 2] += first + second;
+        pairs[i] = pack_elements(first * WEIGHT_LIFT, second * WEIGHT_LIFT);
+      }
+      fragments[step][lane_index()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      constexpr u32 ONES = CACHE == Format::fp16 ? 0x3c003c00 : 0x3f803f80;
+      mma(rounded_totals, pairs, ONES, ONES);
+    }
+  }
+
+  INLINE void summarize(Summary (&summaries)[HEADS]) const {
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      const Summary summary = {references[head], quad_sum(totals[head]), rounded_totals[2 * head], quad_max(maxima[head])};
+      if (lane_index() % 4 == 0) summaries[head * 8 + lane_index() / 4] = summary;
+    }
+  }
+};
+
+INLINE void score_tiles(const Params& params, Shared& shared, int scorer) {
+  const int lane = lane_index(), tiles = shared.num_tiles;
+  Query query;
+#pragma unroll
+  for (int step = 0; step < KEY_DIM / 16; ++step)
+    load_matrices(query[step], shared_address(shared.query()) + lane % 16 * QUERY_ROW_BYTES + lane / 16 * 16 + step * 32);
+  warp_arrive(shared.query_read);
+  if (params.splits > 1) cluster_arrive_relaxed();
+  STAMP(2);
+
+  ScorerSoftmax softmax;
+  int top = LOWEST_TOP;
+  Ring<STAGES> ring = {scorer};
+  for (int tile = scorer; tile < tiles; tile += SCORERS, ring.advance(SCORERS)) {
+    StageBarriers& barriers = shared.barriers[ring.stage];
+    TileWeights& weights = shared.weights[ring.stage];
+    // A parity tells only two laps apart, and the stage's last lap was another scorer's.
+    if constexpr (STAGES % SCORERS) barrier_wait(shared_address(&barriers.drained), ring.parity ^ 1);
+    barrier_wait(shared_address(&barriers.filled), ring.parity);
+    STAMP(4 + tile / 4 * 3);
+    const u32 seen = seen_keys(barriers);
+    if (seen) {
+      const u32 stage = shared_address(shared.tiles[ring.stage]);
+      float scores[SCORES] = {};
+      if constexpr (QUANTIZED) {
+        publish_scales(stage, seen, top, shared.scales[scorer], weights);
+        score_fp8_dims(query, stage, shared.scales[scorer], scores);
+        const float* unscales = shared.query_unscales + lane / 4;
+        rescale_by_head(scores, {unscales[0] * power_of_two(top), unscales[8] * power_of_two(top)});
+      }
+      score_plain_dims(query, stage, scores);
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) scores[i] = __fmul_rn(scores[i], params.scale_log2);
+      if (seen != WHOLE_TILE) {
+        const u32 own = seen >> lane % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < SCORES; ++i)
+          if (!(own >> (i / 4 * 8 + i % 2) & 1)) scores[i] = -infinity();
+      }
+      STAMP(5 + tile / 4 * 3);
+      softmax.weigh(scores, weights.fragments);
+    }
+    if (lane % 4 == 0) weights.headers[lane / 4] = {{softmax.references[0], softmax.references[1]}, top, seen};
+    warp_arrive(barriers.weighted);
+    STAMP(6 + tile / 4 * 3);
+  }
+  softmax.summarize(shared.summaries[scorer]);
+}
