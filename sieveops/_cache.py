@@ -100,8 +100,8 @@ class PagedCache:
 
     @cached_property
     def _signature(self) -> str:
-        """All that an op's checks and selection read of this cache. A string keeps its hash."""
-        return f"{self!r} {self._alignment} {self._packing} {self._page_stride}"
+        """All that checks, selection and a prepared launch may read of this cache. A string keeps its hash."""
+        return f"{self!r} {self._alignment} {self._packing} {[(each.dtype, each.stride()) for each in self._pages]}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {"format": self.format, "planes": self.planes, "page_size": self.page_size}

@@ -11,6 +11,7 @@ from sieveops._cache import PagedCache
 from sieveops.dispatch._hardware import Hardware, probe
 from sieveops.dispatch._interface import CacheTraits, Combination
 from sieveops.dispatch._overrides import scoped
+from sieveops.dispatch._prepared import Prepared
 from sieveops.dispatch._selection import Kernel, plans, select
 from sieveops.ops._library import LibraryOp
 from sieveops.ops._signature import Signature
@@ -108,7 +109,7 @@ class Op(Generic[Call]):
     def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
         """Runs a checked call, perhaps as a part of the op named `composite`.
 
-        Returns the backend's method if that alone filled the results.
+        Returns the backend's function if that alone filled the results.
         """
         hardware = probe(device)
         if hardware.device_type == "cuda" and device.index != torch._C._cuda_getDevice():
@@ -126,6 +127,8 @@ class Op(Generic[Call]):
             if kernel is None:
                 self.compose(call, backend)
             else:
+                if isinstance(kernel, Prepared):
+                    kernel = kernel.prepare(call)
                 kernel(call)
         if given is not None and staged:
             call.out = given.copy_(call.out)

@@ -12,6 +12,7 @@ import torch
 import sieveops as so
 from sieveops.dispatch import Combination, Support
 from sieveops.dispatch._hardware import Hardware, probe
+from sieveops.dispatch._prepared import Prepared
 from sieveops.dispatch._selection import select
 from sieveops.ops._op import BY_NAME
 
@@ -190,6 +191,22 @@ def test_a_repeated_call_is_neither_checked_nor_described_again(make_calls, monk
     for step in ("check", "describe"):
         monkeypatch.setattr(BY_NAME["sparse_attention"], step, None)
     assert torch.equal(op(**make_calls()["sparse_attention"][1])[0], want)
+
+
+def test_a_launch_is_prepared_once_for_each_set_of_shapes_and_strides(add_backend):
+    prepared, ran = [], []
+
+    @Prepared
+    def gather(call):
+        prepared.append(call.cache.fields.values.stride())
+        return lambda call: ran.append(call.cache)
+
+    add_backend("mine", ops=(), gather=gather)
+    planes = [torch.zeros(2, 128).as_strided((2, 4, 8), (128, step, 1)) for step in (16, 16, 32)]
+    caches = [so.PagedCache("fp32", plane) for plane in planes]
+    for cache in caches:
+        so.gather(cache, torch.tensor([0]), backend="mine")
+    assert (prepared, ran) == ([(128, 16, 1), (128, 32, 1)], caches)
 
 
 def test_installed_plugins_load_lazily_and_import_is_light(tmp_path):

@@ -1,6 +1,6 @@
 """A CUDA backend as a table of op modules."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from sieveops.backends.cuda._jit import KernelSpec, toolchain_problem
@@ -16,7 +16,9 @@ class OpModule(Protocol):
     def objections(self, combination: Combination) -> list[str]:
         """Why it cannot run such a call, with the values at fault."""
 
-    def run(self, call: Any) -> None: ...
+    @property
+    def run(self) -> Callable[[Any], None]:
+        """A plain function, or a `Prepared` one."""
 
     def variants(self) -> Iterable[KernelSpec]:
         """Every kernel that `run` may compile, for the compile gate."""
