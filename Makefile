@@ -13,7 +13,7 @@ DEV := $(VENV)/.dev-installed
 endif
 PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-full test-install test-oldest-transformers lint pins clean
+.PHONY: demo test test-full test-ascend test-install test-oldest-transformers lint pins clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -23,6 +23,11 @@ test: $(DEV)
 
 test-full: $(DEV) test-install test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
+	PYTHON="$(PYTHON)" ci/ascend --full
+
+# torch_npu cannot share an environment with the other tests, so this makes .venv-ascend whatever VENV is.
+test-ascend:
+	PYTHON="$(PYTHON)" ci/ascend
 
 test-install: $(DEV)
 	ci/test-install "$(RUN)"
@@ -40,7 +45,7 @@ pins: $(DEV)
 	PYTHONPATH=. "$(RUN)" tests/selection/test_pins.py
 
 clean:
-	rm -rf .venv-dev build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv-dev .venv-ascend build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 ifneq ($(VENV),)
 $(RUNTIME): pyproject.toml constraints.txt

@@ -100,6 +100,24 @@ def test_other_formats_are_gathered(npu, format, dim, width):
     assert layouts(npu) == {("attention", "BSND", 0)}
 
 
+@pytest.mark.parametrize(
+    ("scene", "options"),
+    [
+        ({"format": "fp8_ds_mla", "dtype": torch.float32}, {}),
+        ({"format": "bf16", "dim": 128, "width": 128}, {}),
+        ({"heads": 129}, {}),
+        ({}, {"value_dim": 576}),
+        ({}, {"batch_invariant": True}),
+    ],
+    ids=str,
+)
+def test_what_the_vendor_cannot_do_runs_as_pytorch_ops(npu, scene, options):
+    arguments, batch = npu.put(scenes.attention(k=24, **scene))
+    options = {"batch": batch, "return_lse": True, **options}
+    compare.verify(so.sparse_attention, so.sparse_attention(*arguments, **options), *arguments, **options)
+    assert not npu.launches
+
+
 def test_a_strided_cache_is_not_copied(npu):
     (q, cache, indices, _), batch = scenes.attention()
     pools = npu.put([torch.stack((torch.full_like(plane, torch.nan), plane), 1) for plane in cache.planes])

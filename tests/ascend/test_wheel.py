@@ -1,12 +1,16 @@
 """What only the real torch_npu wheel can show. `ci/ascend` runs these."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import sieveops as so
+from sieveops.conformance import compare
 from sieveops.conformance._environment import describe_environment
 from sieveops.conformance._runner import Runner
 from sieveops.dispatch._hardware import probe
@@ -26,6 +30,15 @@ def test_the_chip_is_read_from_the_tensors_device(npu):
 
 def test_a_report_does_not_pass_for_hardware(npu):
     assert describe_environment(Runner(npu.device))["hardware"]["name"] == f"SIMULATED {on_wheel.SOC}"
+
+
+def test_the_docs_sample_takes_the_paged_routes(npu):
+    page = (Path(__file__).parents[2] / "docs/ascend.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names)
+    assert [launch[:2] for launch in npu.launches[-2:]] == [("quantized_indexer", "PA_BSND"), ("attention", "PA_BSND")]
+    out, q, kv, positions, batch = (names[name] for name in ("out", "q", "kv", "positions", "batch"))
+    compare.verify(so.sparse_attention, out, q, kv, positions, 192**-0.5, batch=batch)
 
 
 def test_an_op_that_torch_npu_lacks_breaks_the_rules(npu):
