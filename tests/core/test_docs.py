@@ -18,7 +18,7 @@ from sieveops.dispatch import backends
 from sieveops.dispatch._interface import OPS
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 # The other pages' samples are fragments of an engine.
 RUNNABLE = ["README.md", "docs/ops.md", "docs/formats.md", "docs/backends.md", "docs/transformers.md"]
 
