@@ -129,7 +129,7 @@ INLINE void select(Storage& storage, Team team, const Window& row, const Window&
   finish(storage, team, all, bins, find_crossing(storage.cutoff, team, all, bins, picks.k), picks, write_if_short);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) topk(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) topk(const __grid_constant__ Params params) {
   __shared__ Storage storage;
   storage.cutoff.prepare();
   storage.sample.prepare();
