@@ -59,8 +59,10 @@ class Report:
         by_backend = {name: [each for each in self.outcomes if each.backend == name] for name in self.backends}
         active = [name for name, outcomes in by_backend.items() if any(each.status != "declined" for each in outcomes)]
         lines = _table({name: by_backend[name] for name in active or self.backends})
-        for name, outcomes in by_backend.items():
-            lines += _declines(name, outcomes, _MAX_REASONS if name in active or not active else 1)
+        for name in active or self.backends:
+            lines += _declines(name, by_backend[name])
+        if idle := [name for name in self.backends if active and name not in active and by_backend[name]]:
+            lines += ["", "declined every case:", *(f"  {name}: {_main_reason(by_backend[name])}" for name in idle)]
         hardware, totals = self.environment["hardware"], self.totals
         counts = ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in totals.items() if count)
         lines += ["", f"{counts or 'no case ran'} on {hardware['device']} ({hardware['name']}) in {self.seconds:.0f} s"]
@@ -98,16 +100,25 @@ def _table(columns: dict[str, list[Outcome]]) -> list[str]:
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
-def _declines(backend: str, outcomes: list[Outcome], limit: int) -> list[str]:
-    """The commonest reasons. Those that differ only in the value that came count as one."""
-    declined = [each for each in outcomes if each.status == "declined"]
+def _ranked_reasons(outcomes: list[Outcome]) -> list[list[str]]:
+    """The reasons to decline by kind, the commonest first. Those that differ only in the value that came are one."""
+    kinds: dict[str, list[str]] = {}
+    for reason in (reason for each in outcomes if each.status == "declined" for reason in each.details):
+        kinds.setdefault(re.sub(r"\bgot\b.*", "", reason), []).append(reason)
+    return sorted(kinds.values(), key=len, reverse=True)
+
+
+def _main_reason(outcomes: list[Outcome]) -> str:
+    """Why a backend declines the ops that it does implement, if the run had any."""
+    firsts = (reasons[0] for reasons in _ranked_reasons(outcomes))
+    return min(firsts, key=lambda reason: reason.startswith("does not implement"), default="no reason given")
+
+
+def _declines(backend: str, outcomes: list[Outcome]) -> list[str]:
+    declined, ranked = _count(outcomes)["declined"], _ranked_reasons(outcomes)
     if not declined:
         return []
-    kinds: dict[str, list[str]] = {}
-    for reason in (reason for each in declined for reason in each.details):
-        kinds.setdefault(re.sub(r"\bgot\b.*", "", reason), []).append(reason)
-    ranked = sorted(kinds.values(), key=len, reverse=True)
-    lines = [f"  {len(reasons):4}  {reasons[0]}{' ...' * (len(set(reasons)) > 1)}" for reasons in ranked[:limit]]
-    if len(ranked) > limit > 1:
-        lines.append(f"        and {len(ranked) - limit} more reasons, which --report lists")
-    return ["", f"{backend} declined {len(declined)} of {len(outcomes)}:", *lines]
+    lines = [f"  {len(each):4}  {each[0]}{' ...' * (len(set(each)) > 1)}" for each in ranked[:_MAX_REASONS]]
+    if len(ranked) > _MAX_REASONS:
+        lines.append(f"        and {len(ranked) - _MAX_REASONS} more reasons, which --report lists")
+    return ["", f"{backend} declined {declined} of {len(outcomes)}:", *lines]
