@@ -10,6 +10,8 @@ else
 RUN := $(abspath $(VENV))/bin/python
 RUNTIME := $(VENV)/.runtime-installed
 DEV := $(VENV)/.dev-installed
+# Packages are installed without bytecode, so every process would otherwise compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 endif
 PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
 
