@@ -98,6 +98,33 @@ def test_merge_partials_ignores_empty_parts_and_may_overwrite_one(dtype, parts, 
     compare.same_bits(so.merge_partials(outs, lses, sink=sink, out=outs[0], backend="cuda")[0], out)
 
 
+@pytest.mark.parametrize("levels", [1, 7, 2**20])
+@pytest.mark.parametrize("spacing", [1, 29, None])
+@pytest.mark.parametrize(
+    ("parts", "width", "k"), [(1, 1, 3), (3, 7, 5), (500, 3, 999), (8, 2048, 2048), (5, 4001, 9000), (23, 2051, 4096)]
+)
+def test_merge_topk_with_ties_far_positions_and_more_than_shared_memory_holds(levels, spacing, parts, width, k):
+    count = parts * width
+    order = torch.rand(4, count, device="cuda").argsort(1).view(4, parts, width).transpose(0, 1).int()
+    positions = order * spacing if spacing else 2**31 - 1 - order * (2**31 // count - 1)
+    scores = (ints(0, levels, parts, 4, width) - levels // 2) / 3.0
+    chance = torch.rand_like(scores)
+    positions[:, 1] = positions[:, 1].masked_fill(chance[:, 1] < 0.9, -1)
+    marks = torch.tensor([-torch.inf, torch.inf, torch.nan, -0.0], device="cuda")
+    scores[:, 2] = torch.where(chance[:, 2] < 0.1, marks[ints(0, 4, parts, width)], scores[:, 2])
+    scores[:, 3] = torch.nan
+    check(so.merge_topk, positions, scores, k)
+
+
+@pytest.mark.parametrize("k", [5, 9000])
+def test_merge_topk_stays_in_its_rows_when_positions_repeat(k):
+    guarded = torch.full((3, k + 2), 77, dtype=torch.int32, device="cuda")
+    so.merge_topk(
+        ints(0, 2, 6, 3, 2000), torch.ones(6, 3, 2000, device="cuda"), k, out=guarded[:, 1:-1], backend="cuda"
+    )
+    assert (guarded[:, [0, -1]] == 77).all()
+
+
 def batches():
     table, bounds = ints(-1, 42, 40, 9), ints(0, 3, 41).cumsum(0).clamp(max=79).int()
     return [

@@ -8,6 +8,7 @@ PORTABLE_OPS: dict[str, OpModule] = {
     "gather": _storage.GATHER,
     "quantize_query": _storage.QUANTIZE_QUERY,
     "merge_partials": _merge.MERGE_PARTIALS,
+    "merge_topk": _merge.MERGE_TOPK,
     "to_slots": _indices.TO_SLOTS,
     "window_indices": _indices.WINDOW_INDICES,
     "localize": _indices.LOCALIZE,

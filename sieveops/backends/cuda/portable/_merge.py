@@ -1,19 +1,24 @@
-"""`merge_partials`."""
+"""`merge_partials` and `merge_topk`."""
 
 from sieveops._checks import FLOATS
-from sieveops.backends.cuda._launch import address
+from sieveops.backends.cuda._launch import address, load
 from sieveops.backends.cuda.portable._kernel import CHUNK, TYPES, PortableOp, launch_threads, portable_spec
-from sieveops.dispatch import MergePartialsCall
+from sieveops.dispatch import Combination, MergePartialsCall, MergeTopkCall
 
 # By dtype and the parts whose loads a thread has in flight. More of them cost registers, and so resident threads.
 # One at a time is the form for rows that are not whole aligned chunks.
-_SPECS = {
+_PARTIALS = {
     (dtype, at_once): portable_spec(
         "merge_partials", "5P8q3i", TYPE=TYPES[dtype], PARTS_AT_ONCE=at_once, ALIGNED=int(at_once > 1)
     )
     for dtype in FLOATS
     for at_once in (1, 2, 4, 8)
 }
+
+_TOPK_THREADS = 1024
+_STORAGE_BYTES = 49 << 10
+_MOST_KEPT_KEYS = 44 << 10  # what the rest of shared memory holds
+_TOPK = portable_spec("merge_topk", "4P6q6I", THREADS=_TOPK_THREADS, STORAGE_BYTES=_STORAGE_BYTES)
 
 
 def _merge_partials(call: MergePartialsCall) -> None:
@@ -25,7 +30,7 @@ def _merge_partials(call: MergePartialsCall) -> None:
     is_aligned = dim % CHUNK == 0 and (start | (part_stride | row_stride | head_stride) * size) % 16 == 0
     at_once = 1 if not is_aligned else 2 if parts <= 2 else 4 if parts <= 4 else 8
     launch_threads(
-        _SPECS[outs.dtype, at_once],
+        _PARTIALS[outs.dtype, at_once],
         out,
         rows * heads * -(-dim // CHUNK),
         *(start, lses.data_ptr(), address(call.sink), out.data_ptr(), call.out_lse.data_ptr()),
@@ -34,4 +39,24 @@ def _merge_partials(call: MergePartialsCall) -> None:
     )
 
 
-MERGE_PARTIALS = PortableOp(_merge_partials, tuple(_SPECS.values()))
+def _topk_objections(combination: Combination) -> list[str]:
+    candidates = combination.parts * combination.dim
+    return [f"needs fewer than 2^31 candidates a row, got {candidates}"] if candidates >= 2**31 else []
+
+
+def _merge_topk(call: MergeTopkCall) -> None:
+    positions, scores, out, out_scores = call.positions, call.scores, call.out, call.out_scores
+    parts, rows, width = positions.shape
+    kept, shift = min(-(-parts * width // 4) * 4, _MOST_KEPT_KEYS), 31 + (width - 1).bit_length()
+    load(_TOPK, positions.get_device()).launch(
+        (rows, 1, 1),
+        _TOPK_THREADS,
+        _STORAGE_BYTES + 4 * kept,
+        *(positions.data_ptr(), scores.data_ptr(), out.data_ptr(), out_scores.data_ptr()),
+        *(*positions.stride()[:2], *scores.stride()[:2], out.stride(0), out_scores.stride(0)),
+        *(parts * width, kept, width, -(-(1 << shift) // width) if width else 0, shift, call.k),
+    )
+
+
+MERGE_PARTIALS = PortableOp(_merge_partials, tuple(_PARTIALS.values()))
+MERGE_TOPK = PortableOp(_merge_topk, (_TOPK,), _topk_objections)

@@ -1,9 +1,9 @@
-"""Exact selection for Hopper and later: `topk`, `merge_topk` and the second half of `indexer_topk`."""
+"""Exact selection for Hopper and later: `topk` and the second half of `indexer_topk`."""
 
 from sieveops.backends.cuda._backend import OpModule
-from sieveops.backends.cuda.topk import _merge, _rows
+from sieveops.backends.cuda.topk import _rows
 from sieveops.backends.cuda.topk._rows import select_seen
 
 __all__ = ["TOPK_OPS", "select_seen"]
 
-TOPK_OPS: dict[str, OpModule] = {"topk": _rows, "merge_topk": _merge}
+TOPK_OPS: dict[str, OpModule] = {"topk": _rows}

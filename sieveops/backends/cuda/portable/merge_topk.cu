@@ -1,0 +1,271 @@
+// merge_topk: the best k of each row's candidates, which come in any order, in ascending position order.
+//
+// A block takes a row and keeps its scores in shared memory as ordered keys. Histograms narrow down the k-th key and, if
+// that splits a tie, the last tied position. The picks are then ranked by position, a few bits at a time, in a bitmap.
+// A few passes over the keys bound it; how the positions are spread makes no difference.
+#include "common.cuh"
+
+constexpr int WARPS = THREADS / 32;
+constexpr int PER_THREAD = 4;
+constexpr u32 CELLS = PER_THREAD * THREADS;  // bins of a histogram, words of the bitmap, and picks ranked at once
+constexpr int CELL_BITS = 12, WORD_BITS = 5;
+constexpr int LOADS_AT_ONCE = 8;
+constexpr u32 NONE = 0, HIGHEST_PRECEDENCE = 0x80000000u;
+static_assert(CELLS == 1 << CELL_BITS && WARPS == 32);
+
+struct Params {
+  const int* positions;
+  const float* scores;
+  int* out;
+  float* out_scores;
+  i64 part_stride, row_stride, score_part_stride, score_row_stride, out_stride, out_scores_stride;
+  u32 count;  // parts times width
+  u32 kept;   // how many keys fit in shared memory; a multiple of 4
+  u32 width, width_multiplier, width_shift;  // index / width is index * multiplier >> shift
+  u32 k;
+};
+
+struct Storage {
+  alignas(16) u32 cells[CELLS];
+  alignas(16) u32 marks_before[CELLS];
+  u32 listed[CELLS];
+  u32 warp_totals[WARPS];
+  u32 below_lowest_key, highest_key, highest_position, num_listed;
+  u32 crossing_bin, crossing_count, crossing_wanted;
+};
+static_assert(sizeof(Storage) <= STORAGE_BYTES);
+
+extern __shared__ uint4 shared[];
+INLINE Storage& storage() { return *reinterpret_cast<Storage*>(shared); }
+INLINE uint4* kept_keys() { return shared + STORAGE_BYTES / 16; }
+INLINE uint4& own_cells(u32* cells) { return reinterpret_cast<uint4*>(cells)[threadIdx.x]; }
+
+INLINE int bit_length(u32 value) { return 32 - __clz(value); }
+
+// Orders as the scores do, with both zeros alike.
+INLINE u32 key_of(int position, float score) {
+  const u32 bits = __float_as_uint(score + 0.0f);
+  return position >= 0 && score > -infinity() ? bits ^ (static_cast<int>(bits) >> 31 | 0x80000000u) : NONE;
+}
+
+// The lower a position, the higher its precedence. It is never NONE.
+INLINE u32 precedence_of(int position) { return HIGHEST_PRECEDENCE - position; }
+
+struct Row {
+  const Params& params;
+  const int* first_position = params.positions + blockIdx.x * params.row_stride;
+  const float* first_score = params.scores + blockIdx.x * params.score_row_stride;
+
+  template <class Element>
+  INLINE Element load(const Element* row, i64 part_stride, u32 index) const {
+    const u32 part = static_cast<u64>(index) * params.width_multiplier >> params.width_shift;
+    return row[part * part_stride + (index - part * params.width)];
+  }
+  INLINE int position(u32 index) const { return load(first_position, params.part_stride, index); }
+  INLINE float score(u32 index) const { return load(first_score, params.score_part_stride, index); }
+
+  // Fills the kept keys, and the bounds in `storage`.
+  INLINE void read() const {
+    u32 below_lowest = NONE - 1, highest = NONE;
+    int highest_position = 0;
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < max(params.count, params.kept); first += LOADS_AT_ONCE * THREADS) {
+      int positions[LOADS_AT_ONCE];
+      float scores[LOADS_AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < LOADS_AT_ONCE; ++i) {
+        const u32 index = min(first + i * THREADS, params.count - 1);  // no branch between the loads
+        positions[i] = position(index);
+        scores[i] = score(index);
+      }
+#pragma unroll
+      for (int i = 0; i < LOADS_AT_ONCE; ++i) {
+        const u32 index = first + i * THREADS, key = index < params.count ? key_of(positions[i], scores[i]) : NONE;
+        if (index < params.kept) reinterpret_cast<u32*>(kept_keys())[index] = key;
+        below_lowest = min(below_lowest, key - 1);
+        highest = max(highest, key);
+        highest_position = max(highest_position, positions[i]);
+      }
+    }
+    atomicMin(&storage().below_lowest_key, below_lowest);
+    atomicMax(&storage().highest_key, highest);
+    atomicMax(&storage().highest_position, static_cast<u32>(highest_position));
+    __syncthreads();
+  }
+
+  // Calls `visit(key, index)`, also for some keys that are NONE. A rare pass is not unrolled, to keep the code small.
+  template <bool IS_RARE, class Visit>
+  INLINE void for_each(Visit visit) const {
+#pragma unroll 1
+    for (u32 quad = threadIdx.x; !IS_RARE && quad < params.kept / 4; quad += THREADS) {
+      const uint4 keys = kept_keys()[quad];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit((&keys.x)[i], 4 * quad + i);
+    }
+#pragma unroll 1
+    for (u32 index = (IS_RARE ? 0 : params.kept) + threadIdx.x; index < params.count; index += THREADS) {
+      const bool is_kept = IS_RARE && index < params.kept;
+      visit(is_kept ? reinterpret_cast<u32*>(kept_keys())[index] : key_of(position(index), score(index)), index);
+    }
+  }
+};
+
+struct Sums {
+  u32 before, total;
+};
+
+// Another barrier must lie between two calls.
+INLINE Sums sum_over_threads(u32 value) {
+  u32 through = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 lower = __shfl_up_sync(FULL_WARP, through, distance);
+    if (lane_index() >= distance) through += lower;
+  }
+  if (lane_index() == 31) storage().warp_totals[threadIdx.x / 32] = through;
+  __syncthreads();
+  const u32 total = storage().warp_totals[lane_index()];
+  const u32 before_warp = __reduce_add_sync(FULL_WARP, lane_index() < threadIdx.x / 32 ? total : 0);
+  return {before_warp + through - value, __reduce_add_sync(FULL_WARP, total)};
+}
+
+// The values from `lowest` up are taken, `count` in all. If `ties` is not 0, only so many of those equal to it are.
+struct Cutoff {
+  u32 lowest, ties, count;
+};
+
+// Takes the `most` highest of the `value_of(key, index)` that lie in [low, high].
+template <bool IS_RARE, class ValueOf>
+INLINE Cutoff find_cutoff(const Row& row, u32 low, u32 high, u32 most, ValueOf value_of) {
+#pragma unroll 1
+  for (u32 wanted = most;;) {
+    const int shift = max(bit_length(high - low) - CELL_BITS, 0);
+    own_cells(storage().cells) = {};
+    __syncthreads();
+    row.for_each<IS_RARE>([&](u32 key, u32 index) {
+      const u32 depth = high - value_of(key, index);
+      if (depth <= high - low) atomicAdd(storage().cells + (depth >> shift), 1);
+    });
+    __syncthreads();
+    const uint4 counts = own_cells(storage().cells);
+    auto [before, total] = sum_over_threads(counts.x + counts.y + counts.z + counts.w);
+    if (total <= wanted) return {low, 0, total};  // only in the first round
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; before += (&counts.x)[i++]) {
+      if (before < wanted && wanted <= before + (&counts.x)[i]) {
+        storage().crossing_bin = PER_THREAD * threadIdx.x + i;
+        storage().crossing_count = (&counts.x)[i];
+        storage().crossing_wanted = wanted - before;
+      }
+    }
+    __syncthreads();
+    wanted = storage().crossing_wanted;
+    high -= storage().crossing_bin << shift;
+    low = high - min(high - low, (1u << shift) - 1);
+    if (storage().crossing_count == wanted) return {low, 0, most};
+    if (shift == 0) return {low, wanted, most};
+  }
+}
+
+// Each position's rank among the block's distinct ones; -1 stands for none. A round ranks the positions' leading bits
+// in a bitmap. There are at most CELLS ranks, so the next round has room for a rank and 5 more bits.
+INLINE void rank_positions(const int (&positions)[PER_THREAD], u32 (&ranks)[PER_THREAD]) {
+  int shift = ceil_div(max(bit_length(storage().highest_position) - CELL_BITS - WORD_BITS, 0), WORD_BITS) * WORD_BITS;
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i) ranks[i] = positions[i] >> shift >> WORD_BITS;
+#pragma unroll 1
+  for (; shift >= 0; shift -= WORD_BITS) {
+    own_cells(storage().cells) = {};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) {
+      if (positions[i] >= 0) atomicOr(storage().cells + ranks[i], 1u << (positions[i] >> shift & 31));
+    }
+    __syncthreads();
+    const uint4 marks = own_cells(storage().cells);
+    const u32 one = __popc(marks.x), two = one + __popc(marks.y), three = two + __popc(marks.z);
+    const u32 before = sum_over_threads(three + __popc(marks.w)).before;
+    own_cells(storage().marks_before) = {before, before + one, before + two, before + three};
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; ++i) {
+      const u32 lower = (1u << (positions[i] >> shift & 31)) - 1;
+      if (positions[i] >= 0) ranks[i] = storage().marks_before[ranks[i]] + __popc(storage().cells[ranks[i]] & lower);
+    }
+    __syncthreads();
+  }
+}
+
+// Writes the `count` listed candidates in position order, from column `first`.
+INLINE void write_listed(const Row& row, u32 first, u32 count) {
+  int positions[PER_THREAD];
+  float scores[PER_THREAD];
+  u32 ranks[PER_THREAD];
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i) {
+    const u32 entry = threadIdx.x + i * THREADS;
+    positions[i] = entry < count ? row.position(storage().listed[entry]) : -1;
+    scores[i] = entry < count ? row.score(storage().listed[entry]) : 0.0f;
+  }
+  rank_positions(positions, ranks);
+#pragma unroll
+  for (int i = 0; i < PER_THREAD; ++i) {
+    if (positions[i] < 0) continue;
+    row.params.out[blockIdx.x * row.params.out_stride + first + ranks[i]] = positions[i];
+    row.params.out_scores[blockIdx.x * row.params.out_scores_stride + first + ranks[i]] = scores[i];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) merge_topk(const __grid_constant__ Params params) {
+  if (threadIdx.x == 0) {
+    storage().below_lowest_key = NONE - 1;
+    storage().highest_key = storage().highest_position = 0;
+  }
+  __syncthreads();
+  wait_for_inputs();
+  allow_next_kernel();
+
+  const Row row = {params};
+  row.read();
+  const u32 low = max(storage().below_lowest_key + 1, NONE + 1), high = max(storage().highest_key, low);
+  const Cutoff cutoff = find_cutoff<false>(row, low, high, params.k, [](u32 key, u32) { return key; });
+  const u32 least_precedence = precedence_of(storage().highest_position);
+  u32 last_tie = NONE;
+  if (cutoff.ties) {
+    const auto if_tied = [&](u32 key, u32 index) {
+      return key == cutoff.lowest ? precedence_of(row.position(index)) : NONE;
+    };
+    last_tie = find_cutoff<true>(row, least_precedence, HIGHEST_PRECEDENCE, cutoff.ties, if_tied).lowest;
+  }
+  const auto if_picked = [&](u32 key, u32 index) {
+    const u32 precedence = key >= cutoff.lowest ? precedence_of(row.position(index)) : NONE;
+    return key > cutoff.lowest || precedence >= last_tie ? precedence : NONE;
+  };
+
+  // More than CELLS picks go in batches, lowest positions first.
+#pragma unroll 1
+  for (u32 written = 0, first = HIGHEST_PRECEDENCE; written < cutoff.count; written += CELLS) {
+    const u32 room = min(cutoff.count - written, CELLS);
+    const bool is_batched = cutoff.count > CELLS;
+    const u32 last = is_batched ? find_cutoff<true>(row, least_precedence, first, room, if_picked).lowest : NONE + 1;
+    if (threadIdx.x == 0) storage().num_listed = 0;
+    __syncthreads();
+    const auto list_if = [&](bool is_picked, u32 index) {
+      const u32 entry = is_picked ? atomicAdd(&storage().num_listed, 1) : room;
+      if (entry < room) storage().listed[entry] = index;  // more picks come only if positions repeat
+    };
+    if (is_batched || cutoff.ties) {
+      row.for_each<true>([&](u32 key, u32 index) { list_if(if_picked(key, index) - last <= first - last, index); });
+    } else {
+      row.for_each<false>([&](u32 key, u32 index) { list_if(key >= cutoff.lowest, index); });
+    }
+    __syncthreads();
+    write_listed(row, written, min(storage().num_listed, room));
+    first = max(last - 1, least_precedence);
+  }
+#pragma unroll 1
+  for (u32 column = cutoff.count + threadIdx.x; column < params.k; column += THREADS) {
+    params.out[blockIdx.x * params.out_stride + column] = -1;
+    params.out_scores[blockIdx.x * params.out_scores_stride + column] = -infinity();
+  }
+}
