@@ -48,6 +48,12 @@ def test_names_are_distinct_and_the_small_cases_cover_every_op_and_format():
     assert {f"{op}/format/{format}" for op in ("store", "gather") for format in FORMATS} <= {c.name for c in small}
 
 
+def test_the_sanitizer_script_names_cases_that_it_can_run():
+    _, *named = (ROOT / "ci/sanitize").read_text().partition("cases=(")[2].partition(")")[0].split()
+    assert named
+    assert set(named) <= {case.name for case in all_cases() if not case.gpus}
+
+
 @pytest.mark.parametrize("size", [["--small"], pytest.param(["--full"], marks=pytest.mark.slow)], ids=str)
 def test_the_torch_backend_passes_and_declines_nothing(conformance, size):
     status, report = conformance("--backend", "torch", *size)
