@@ -28,12 +28,14 @@ def attend(request, monkeypatch):
             return load(plan.spec, device), plan
 
         monkeypatch.setattr(attention, "_choose", forced)
+        so.reload_env()  # drops prepared launches
         kwargs.update(return_lse=True, return_max=True)
         result = so.sparse_attention(*args, backend="cuda_sm90", **kwargs)
         compare.verify(so.sparse_attention, result, *args, **kwargs)
         return result[0]
 
-    return run
+    yield run
+    so.reload_env()
 
 
 def filled_cache(format, dim, magnitudes=1.0):
@@ -76,3 +78,23 @@ def test_scores_that_keep_rising(attend, format, dim):
     slots = torch.arange(SLOTS, device="cuda")
     order = (so.gather(cache, slots, dtype=torch.float32)[:, :dim] @ q[0, 0].float()).argsort()
     attend(1, q, cache, order[None], 1.0, batch=None)
+
+
+@pytest.mark.parametrize(("format", "dim"), KEYS)
+def test_more_rows_than_blocks(attend, format, dim):
+    """A block that stays for several rows passes from long ones to empty ones, and a row's bits do not show it."""
+    cache, q = filled_cache(format, dim), queries(500, 17, dim, format)
+    indices = torch.randint(-20, SLOTS, (500, 400), device="cuda")
+    counts = torch.randint(-200, 500, (500,), device="cuda")
+    out = attend(1, q, cache, indices, 0.1, batch=None, counts=counts)
+    assert torch.equal(out[490:], attend(1, q[490:], cache, indices[490:], 0.1, batch=None, counts=counts[490:]))
+
+
+def test_queries_and_output_at_any_address(attend):
+    cache, indices = filled_cache("fp8_ds_mla", 576), torch.randint(0, SLOTS, (3, 100), device="cuda")
+    wide, out = queries(3, 16, 584), queries(3, 16, 520)
+    for start in (0, 1):
+        expected = attend(2, wide[..., start : start + 576].contiguous(), cache, indices, 0.1, batch=None)
+        q, rope = wide[..., start : start + 512], wide[..., start + 512 : start + 576]
+        so.sparse_attention(q, cache, indices, 0.1, batch=None, q_rope=rope, out=out[..., start : start + 512])
+        assert torch.equal(out[..., start : start + 512], expected)

@@ -47,6 +47,13 @@ INLINE u64 evict_normal_policy() {
 }
 
 // Both addresses and the size are multiples of 16.
+INLINE void bulk_copy(u32 destination, const void* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+                   "r"(destination), "l"(source), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+// For data that is read once: with a policy, even evict-normal, what many SMs read again comes up to 50% slower.
 INLINE void bulk_copy(u32 destination, const void* source, u32 bytes, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

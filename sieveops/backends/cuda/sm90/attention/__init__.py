@@ -1,8 +1,10 @@
 """`sparse_attention` on Hopper: one launch, which reads the caches in place and needs no scratch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +12,13 @@ from torch import Tensor
 from sieveops._batch import Batch
 from sieveops._cache import PagedCache
 from sieveops._checks import INT32_MAX
-from sieveops.backends.cuda._batch_view import batch_view
+from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
 from sieveops.backends.cuda._jit import KernelSpec
 from sieveops.backends.cuda._launch import Kernel, address, load
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
 from sieveops.backends.cuda.sm90.attention._plan import ALL_KEYS, Keys, Plan, Shape
 from sieveops.dispatch import Combination, SparseAttentionCall
+from sieveops.dispatch._prepared import Prepared
 
 _VALUE_DIM = 512
 _TAIL_DIM = 64
@@ -59,47 +62,55 @@ def variants() -> Iterator[KernelSpec]:
     return (spec for keys in ALL_KEYS for design in (few_heads, many_heads) for spec in design.variants(keys))
 
 
-def run(call: SparseAttentionCall) -> None:
-    q, tail = call.q, call.q_rope
-    if tail is not None and tail.shape[2] != _TAIL_DIM:
-        q, tail = torch.cat((q, tail), 2), None
+@Prepared
+def run(call: SparseAttentionCall) -> Callable[[SparseAttentionCall], None]:
+    q, rope, out = call.q, call.q_rope, call.out
+    if _needs_copy(q) or _needs_copy(out) or (rope is not None and (rope.shape[2] != _TAIL_DIM or _needs_copy(rope))):
+        return _run_on_copies
     rows, heads, dim = q.shape
-    q, q_rows = _aligned(q)
-    if tail is None:
-        tail_rows = (q_rows[0] + 2 * (dim - _TAIL_DIM), q_rows[1], q_rows[2])
-    else:
-        tail, tail_rows = _aligned(tail)
-        dim += _TAIL_DIM
-    out, out_rows = _aligned(call.out)
-
-    source, columns = _key_source(call.cache, call.indices, call.counts, call.batch, rows)
-    extra: tuple[int, ...] = _NO_SOURCE
+    tail_offset = 2 * (dim - _TAIL_DIM)
+    q_strides, tail_strides, out_strides = (tensor.stride()[:2] for tensor in (q, q if rope is None else rope, out))
+    main = _source_shape(call.cache, call.indices, call.batch, rows)
+    extra = None
     if call.extra_cache is not None:
-        extra, more = _key_source(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch, rows)
-        columns += more
-    keys = _KEYS[call.cache.format, dim]
+        extra = _source_shape(call.extra_cache, call.extra_indices, call.extra_batch, rows)
+    keys = _KEYS[call.cache.format, dim if rope is None else dim + _TAIL_DIM]
+    columns = main.width + (extra.width if extra else 0)
     kernel, plan = _choose(keys, rows, heads, columns, call.batch_invariant, q.get_device())
-    kernel.launch(
-        (plan.blocks, 1, 1),
-        plan.threads,
-        plan.shared_bytes,
-        *source,
-        *extra,
-        *q_rows,
-        *tail_rows,
-        *out_rows,
-        address(call.sink),
-        address(call.out_lse),
-        address(call.out_max),
-        call.scale * _LOG2_E,
-        1 if call.extra_cache is None else 2,
-        heads,
-        plan.head_groups,
-        plan.splits,
-        cluster=plan.cluster,
-    )
-    if out is not call.out:
-        call.out.copy_(out)
+    config = ((plan.blocks, 1, 1), plan.threads, plan.shared_bytes)
+    scalars = (call.scale * _LOG2_E, 2 if extra else 1, heads, plan.head_groups, plan.splits)
+
+    def launch(call: SparseAttentionCall) -> None:
+        q, out = call.q.data_ptr(), call.out.data_ptr()
+        tail = q + tail_offset if call.q_rope is None else call.q_rope.data_ptr()
+        if (q | tail | out) & 15:
+            return _run_on_copies(call)
+        second: tuple[int, ...] = _NO_SOURCE
+        if extra and call.extra_cache is not None:
+            second = extra.fields(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch)
+        kernel.launch(
+            *config,
+            *main.fields(call.cache, call.indices, call.counts, call.batch),
+            *second,
+            *(q, *q_strides, tail, *tail_strides, out, *out_strides),
+            *(address(call.sink), address(call.out_lse), address(call.out_max)),
+            *scalars,
+            cluster=plan.cluster,
+        )
+
+    return launch
+
+
+def _needs_copy(tensor: Tensor) -> bool:
+    """The kernels need the heads of a `[T, H, D]` tensor to lie multiples of 16 bytes apart."""
+    return bool((tensor.stride(0) | tensor.stride(1)) & 7)
+
+
+def _run_on_copies(call: SparseAttentionCall) -> None:
+    q = call.q if call.q_rope is None else torch.cat((call.q, call.q_rope), 2)
+    out = call.out.new_empty(call.out.shape)
+    run(replace(call, q=q.new_empty(q.shape).copy_(q), q_rope=None, out=out))
+    call.out.copy_(out)
 
 
 @lru_cache(maxsize=4096)
@@ -113,25 +124,26 @@ def _choose(keys: Keys, rows: int, heads: int, columns: int, batch_invariant: bo
     return load(plan.spec, device), plan
 
 
-def _aligned(tensor: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
-    """A `[T, H, D]` tensor whose heads begin at multiples of 16 bytes, copied if need be, and its `HeadRows`."""
-    pointer, (row_stride, head_stride, _) = tensor.data_ptr(), tensor.stride()
-    if pointer & 15 or (row_stride | head_stride) & 7:
-        return _aligned(tensor.new_empty(tensor.shape).copy_(tensor))
-    return tensor, (pointer, row_stride, head_stride)
+class _SourceShape(NamedTuple):
+    """The fields of a `KeySource` that are not addresses."""
+
+    batch_sizes: tuple[int, ...]
+    strides: tuple[int, int, int]
+    width: int  # the most keys that a row can take from it
+
+    def fields(
+        self, cache: PagedCache, indices: Tensor | None, counts: Tensor | None, batch: Batch | None
+    ) -> tuple[int, ...]:
+        keys = (cache.fields.values.data_ptr(), address(indices), address(counts))
+        return (*batch_addresses(batch), *self.batch_sizes, *keys, *self.strides, self.width)
 
 
-def _key_source(
-    cache: PagedCache, indices: Tensor | None, counts: Tensor | None, batch: Batch | None, rows: int
-) -> tuple[tuple[int, ...], int]:
-    """A `KeySource`, and the most keys that a row can take from it."""
+def _source_shape(cache: PagedCache, indices: Tensor | None, batch: Batch | None, rows: int) -> _SourceShape:
     values = cache.fields.values
-    page_stride, token_stride, _ = values.stride()
-    size = values.element_size()
+    page_stride, token_stride = (stride * values.element_size() for stride in values.stride()[:2])
     if indices is None:
         assert batch is not None
-        pointer, stride, width = 0, 0, min(batch.length_limit(cache), INT32_MAX)
+        index_stride, width = 0, min(batch.length_limit(cache), INT32_MAX)
     else:
-        pointer, stride, width = indices.data_ptr(), indices.stride(0), indices.shape[1]
-    fields = (values.data_ptr(), pointer, address(counts), page_stride * size, token_stride * size, stride, width)
-    return batch_view(batch, cache, rows) + fields, width
+        index_stride, width = indices.stride(0), indices.shape[1]
+    return _SourceShape(batch_view(batch, cache, rows)[4:], (page_stride, token_stride, index_stride), width)

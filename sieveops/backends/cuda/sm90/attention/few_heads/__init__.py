@@ -10,6 +10,7 @@ _HEADS = 16
 _TILE = 32
 _THREADS = 512
 _SHARED_BYTES = 227 << 10
+_TILE_MICROSECONDS = 0.65
 
 
 def variants(keys: Keys) -> Iterator[KernelSpec]:
@@ -22,8 +23,11 @@ def plans(shape: Shape) -> Iterator[Plan]:
     for splits in range(1, MOST_SPLITS + 1):
         if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
             tiles = -(-shape.columns // (_TILE * splits))
-            time = -(-clusters // resident) * (3.5 + (splits > 1) + tiles * 0.55)
-            yield Plan(time, spec, clusters * splits, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
+            waves, work = -(-clusters // resident), tiles * _TILE_MICROSECONDS
+            # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.
+            time = 4.0 + waves * (work + 0.5) if splits == 1 else waves * (work + 5.5)
+            blocks = min(clusters, resident) if splits == 1 else clusters * splits
+            yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
 
 
 def invariant_plan(shape: Shape) -> Plan:

@@ -3,16 +3,10 @@
 // Tiles of keys pass through a ring in shared memory: four warps load them, four score them in turn, and eight sum a
 // slice of their values each. Keys are never rewritten in shared memory; fp8 is widened in registers.
 // Bound by the gather, from memory in decode and from L2 in prefill.
+#include "sm90/attention/few_heads/load.cuh"
 #include "sm90/attention/few_heads/merge.cuh"
 #include "sm90/attention/few_heads/score.cuh"
 #include "sm90/hopper.cuh"
-
-INLINE Work work_of_cluster(const Params& params) {
-  u32 cluster;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(cluster));
-  const u32 row = params.head_groups == 1 ? cluster : cluster / params.head_groups;
-  return {static_cast<int>(row), static_cast<int>(cluster - row * params.head_groups) * HEADS, static_cast<int>(cluster_rank())};
-}
 
 INLINE void init_barriers(Shared& shared, int warp) {
   for (int stage = warp; stage < STAGES; stage += THREADS / 32) {
@@ -21,8 +15,10 @@ INLINE void init_barriers(Shared& shared, int warp) {
     barrier_init(shared_address(&shared.barriers[stage].drained), SLICES);
   }
   if (warp == THREADS / 32 - 1) {
-    barrier_init(shared_address(&shared.query_read), SCORERS);
-    barrier_init(shared_address(&shared.delivered), 1);
+    barrier_init(shared_address(&shared.factored), SCORERS);
+    barrier_init(shared_address(&shared.factors_read), SLICES);
+    barrier_init(shared_address(&shared.summaries_delivered), 1);
+    barrier_init(shared_address(&shared.pieces_delivered), 1);
   }
   barrier_init_fence();
 }
@@ -32,64 +28,75 @@ INLINE int count_tiles(const Params& params, const Work& work) {
 #pragma unroll 1
   for (int which = 0; which < params.num_sources; ++which) {
     const KeySource& source = params.sources[which];
-    tiles += tiles_of<TILE>(params, work, which, columns_of(source, view_row(source.batch, work.row), work.row));
+    const u32 columns = columns_of(source, view_row(source.batch, work.row), work.row);
+    tiles += max(tiles_of<TILE>(params, work, which, columns), which == 0);
   }
-  return tiles;
+  return __reduce_max_sync(FULL_WARP, tiles);  // the same in all lanes: this keeps it in a uniform register
 }
 
-// The cluster's barrier says that every block's inbox is free. The other warps arrive on it at their start.
-INLINE void sum_and_write(const Params& params, const Work& work, Shared& shared, int slice) {
-  const int tiles = shared.num_tiles;
-  const bool splits = params.splits > 1, spares_inbox = tiles <= PRIVATE_STAGES;
-  if (splits && spares_inbox) cluster_arrive_relaxed();
-  float4 pieces[SLICE_PIECES];
-  if (FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM)) sum_values<true>(shared, tiles, slice, pieces);
-  else sum_values<false>(shared, tiles, slice, pieces);
-  if (splits && !spares_inbox) cluster_arrive_relaxed();
-  STAMP(3);
-  named_sync(SUMMARY_BARRIER, MATH_THREADS);
-  if (splits) {
-    cluster_wait();
-    STAMP(4);
-    merge_and_write(params, work, shared, slice, pieces);
-  } else {
-    write_alone(params, work, shared, slice, pieces);
+INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
+  u32 place = 0;  // in two laps of the ring
+  Turn turn;
+  QueryShare(params, turn.work(params)).prefetch();
+  wait_for_inputs();
+  allow_next_kernel();
+  for (; turn.remains(params); turn.advance()) {
+    STAMP(1);
+    const Work work = turn.work(params);
+    QueryShare share(params, work);
+    share.fetch();
+    const int tiles = count_tiles(params, work);
+    share.store(shared);
+    Turn next = turn;
+    next.advance();
+    if (next.remains(params)) QueryShare(params, next.work(params)).prefetch();
+    named_sync(SCORER_BARRIER, SCORERS * 32);
+    Query query;
+    load_query(shared, query);
+    if (params.splits > 1) cluster_arrive_relaxed();
+    STAMP(2);
+    score_tiles(params, query, tiles, {static_cast<int>(place % STAGES), place / STAGES}, shared, scorer);
+    place = (place + tiles) % (2 * STAGES);
+    publish_factors(params, work, shared, turn.parity);
+    STAMP(3);
   }
-  STAMP(7);
+  if (params.splits > 1) cluster_wait();
 }
 
+INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
+  Ring<STAGES> ring;
+  wait_for_inputs();
+  for (Turn turn; turn.remains(params); turn.advance()) {
+    float4 pieces[SLICE_PIECES];
+    if (FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM)) sum_values<true>(shared, ring, slice, pieces);
+    else sum_values<false>(shared, ring, slice, pieces);
+    STAMP(3);
+    write_output(params, turn.work(params), shared, turn.parity, slice, pieces);
+    STAMP(7);
+  }
+}
+
+// A cluster passes its barrier twice, before it exchanges summaries and before it exchanges pieces.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_few_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   STAMP(0);
-  const Work work = work_of_cluster(params);
   const int warp = warp_index();
   if (elected()) init_barriers(shared, warp);
   __syncthreads();
   if (warp >= SCORERS + SLICES) {
     shrink_registers<56>();
     if (params.splits > 1) cluster_arrive_relaxed();
-    load_keys(params, work, shared, warp - SCORERS - SLICES);
+    load_rows(params, shared, warp - SCORERS - SLICES);
     if (params.splits > 1) cluster_wait();
   } else if (warp >= SCORERS) {
     shrink_registers<104>();
-    stage_queries(params, work, shared, warp - SCORERS);
-    STAMP(2);
-    named_sync(QUERY_BARRIER, MATH_THREADS);
-    sum_and_write(params, work, shared, warp - SCORERS);
+    if (params.splits > 1 && threadIdx.x == SCORERS * 32) expect_deliveries(shared, params.splits);
+    __syncwarp();
+    if (params.splits > 1) cluster_arrive_relaxed();
+    sum_rows(params, shared, warp - SCORERS);
   } else {
     grow_registers<248>();
-    if (threadIdx.x == 32) barrier_arrive_expecting(shared_address(&shared.delivered), inbox_bytes(work.split, params.splits));
-    wait_for_inputs();
-    allow_next_kernel();
-    if (warp == 0) {
-      const int tiles = count_tiles(params, work);
-      if (lane_index() == 0) shared.num_tiles = tiles;
-    }
-    STAMP(1);
-    named_sync(QUERY_BARRIER, MATH_THREADS);
-    score_tiles(params, shared, warp);
-    named_arrive(SUMMARY_BARRIER, MATH_THREADS);
-    if (params.splits > 1) cluster_wait();
+    score_rows(params, shared, warp);
   }
 }

@@ -12,14 +12,14 @@
 constexpr int HEADS = 16;
 constexpr int SCORERS = 4, SLICES = 8, LOADERS = 4;  // warps, in this order
 constexpr int THREADS = (SCORERS + SLICES + LOADERS) * 32;
-constexpr int MATH_THREADS = (SCORERS + SLICES) * 32;
-constexpr int QUERY_BARRIER = 1, SUMMARY_BARRIER = 2;
+constexpr int SCORER_BARRIER = 1;
 
 constexpr int SLICE_DIM = VALUE_DIM / SLICES;
 constexpr int KEY_GROUPS = TILE / 8;
 constexpr int KEY_STEPS = TILE / 16;
 constexpr u32 WHOLE_TILE = FULL_WARP >> (32 - TILE);
-constexpr int ROW_BYTES = RECORD_BYTES | 16;  // an odd number of 16 bytes keeps ldmatrix free of bank conflicts
+// To keep ldmatrix free of bank conflicts, fp8 rows are an odd number of 16 bytes, and 16-bit rows are swizzled.
+constexpr int ROW_BYTES = QUANTIZED ? RECORD_BYTES | 16 : RECORD_BYTES;
 constexpr int QUERY_ROW_BYTES = 2 * KEY_DIM + 16;
 
 constexpr int FP8_DIM = CACHE == Format::fp8_v4 ? V4_FP8_DIM : QUANTIZED ? VALUE_DIM : 0;
@@ -39,8 +39,9 @@ constexpr int SCALE_LIFT = 104;  // what the scales make up of the 2^120 that wi
 struct alignas(16) TileHeader {
   float references[2];
   int top;
-  u32 seen;
+  u32 flags;
 };
+constexpr u32 HAS_KEYS = 1, ENDS_ROW = 2;
 
 // The keys of a tile that one lane of a quad has in its fragments.
 template <class T>
@@ -63,37 +64,62 @@ struct alignas(16) Summary {
 constexpr int PIECES = HEADS * VALUE_DIM / (32 * 4);
 constexpr int MOST_SPLITS = 16;
 
-struct Inbox {
-  float4 pieces[PIECES + MOST_SPLITS - 1][32];
-  Summary summaries[MOST_SPLITS][HEADS];
-};
-
 struct StageBarriers {
   u64 filled, weighted, drained;
   alignas(4) u8 seen[LOADERS];  // a bit for each of a loader's keys
 };
 
-constexpr int STAGE_BYTES = TILE * ROW_BYTES;
-constexpr int STAGES = (SHARED_BYTES - 5120) / (STAGE_BYTES + sizeof(TileWeights) + sizeof(StageBarriers));
-// The stages after these also hold the queries at the start, and the inbox at the end.
-constexpr int PRIVATE_STAGES = STAGES - ceil_div<int>(sizeof(Inbox), STAGE_BYTES);
+// What is handed on once a row.
+struct RowState {
+  alignas(16) u8 query[HEADS][QUERY_ROW_BYTES];
+  float query_unscales[HEADS];
+  OwnKeys<float> scales[SCORERS][SCALES][4];
+  Summary scorer_summaries[SCORERS][HEADS];
+  float factors[HEADS];  // turn the block's sums into its share of the output
+  u64 factored, factors_read, summaries_delivered, pieces_delivered;
+};
 
-struct Shared {
-  alignas(128) u8 tiles[STAGES][STAGE_BYTES];
+constexpr int STAGE_BYTES = TILE * ROW_BYTES;
+constexpr int STAGES = (SHARED_BYTES - sizeof(RowState)) / (STAGE_BYTES + sizeof(TileWeights) + sizeof(StageBarriers));
+
+struct Shared : RowState {
   TileWeights weights[STAGES];
   StageBarriers barriers[STAGES];
-  OwnKeys<float> scales[SCORERS][SCALES][4];
-  Summary summaries[SCORERS][HEADS];
-  float query_unscales[HEADS];
-  u64 query_read, delivered;
-  int num_tiles;
+  union {
+    alignas(128) u8 tiles[STAGES][STAGE_BYTES];
+    float4 pieces[PIECES + MOST_SPLITS - 1][32];  // from the cluster, by piece and then by sender
+  };
 
-  INLINE u8* query() { return tiles[PRIVATE_STAGES]; }
-  INLINE Inbox& inbox() { return *reinterpret_cast<Inbox*>(tiles[PRIVATE_STAGES]); }
+  // From the cluster, by sender.
+  INLINE Summary (*block_summaries())[HEADS] { return reinterpret_cast<Summary(*)[HEADS]>(query); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= SCORERS);
 
+// Clusters take the rows' groups of heads in turn. A cluster of several blocks has only one.
+struct Turn {
+  u32 item;
+  u32 parity = 0;
+
+  INLINE Turn() { asm("mov.u32 %0, %%clusterid.x;" : "=r"(item)); }
+  INLINE bool remains(const Params& params) const { return item < params.sources[0].batch.num_rows * params.head_groups; }
+  INLINE void advance() { item += gridDim.x, parity ^= 1; }
+  INLINE Work work(const Params& params) const {
+    const u32 row = params.head_groups == 1 ? item : item / params.head_groups;
+    return {static_cast<int>(row), static_cast<int>(item - row * params.head_groups) * HEADS, static_cast<int>(cluster_rank())};
+  }
+};
+
+// Where 16 bytes of a key's record lie in its stage.
+INLINE u32 place_in_stage(int key, u32 byte) { return key * ROW_BYTES + (QUANTIZED ? byte : byte ^ key % 8 * 16); }
+
+INLINE u32 seen_keys(const StageBarriers& barriers) {
+  const u32 bytes = *reinterpret_cast<const u32*>(barriers.seen);
+  return TILE == 32 ? bytes : __byte_perm(bytes | bytes >> 4, 0, 0x4420);
+}
+
 INLINE float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
+
+INLINE void wait_on(const u64& barrier, u32 parity) { barrier_wait(shared_address(&barrier), parity); }
 
 INLINE void warp_arrive(u64& barrier) {
   __syncwarp();

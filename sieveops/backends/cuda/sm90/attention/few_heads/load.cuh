@@ -11,11 +11,6 @@ INLINE bool elected() {
   return chosen;
 }
 
-INLINE u32 seen_keys(const StageBarriers& barriers) {
-  const u32 bytes = *reinterpret_cast<const u32*>(barriers.seen);
-  return KEYS_PER_LOADER == 8 ? bytes : __byte_perm(bytes | bytes >> 4, 0, 0x4420);
-}
-
 // Keeps the work that leads to a value from sinking past the wait for the inputs.
 template <class T>
 INLINE void settle(T*& pointer) {
@@ -55,90 +50,94 @@ struct RowInputs {
   }
 };
 
-INLINE void load_keys(const Params& params, const Work& work, Shared& shared, int loader) {
-  const int own_tile = lane_index() / KEYS_PER_LOADER, key = loader * KEYS_PER_LOADER + lane_index() % KEYS_PER_LOADER;
+// Starts this loader's copies for a tile, whose records the lanes from `first_lane` on have.
+INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_lane, u32 stage, int loader, StageBarriers& barriers) {
+  const int lane = lane_index(), first_key = loader * KEYS_PER_LOADER;
+  const u32 filled = shared_address(&barriers.filled), row = stage + (first_key + lane % KEYS_PER_LOADER) * ROW_BYTES;
+  const bool copies = record && lane / KEYS_PER_LOADER * KEYS_PER_LOADER == first_lane;
+  const auto record_of = [&](int key) {
+    return reinterpret_cast<const u8*>(__shfl_sync(FULL_WARP, reinterpret_cast<u64>(record), first_lane + key));
+  };
+  if constexpr (!QUANTIZED) {
+    // Bulk copies cannot swizzle, and into padded rows they are 30% slower. Unseen keys become zeros.
+#pragma unroll
+    for (int pass = 0; pass < KEYS_PER_LOADER / 4; ++pass) {
+      const int key = pass * 4 + lane / 8, byte = lane % 8 * 16;
+      const u8* from = record_of(key);
+#pragma unroll
+      for (int line = 0; line < RECORD_BYTES; line += 128)
+        copy_async<16>(stage + place_in_stage(first_key + key, byte) + line, from + byte + line, from);
+    }
+    hold_barrier_for_copies(filled);
+  } else if (CACHE == Format::fp8_v4 && copies) {
+    copy_async<V4_SCALE_BYTES>(row + RECORD_BYTES, record + scales_offset);
+    hold_barrier_for_copies(filled);
+  }
+  __syncwarp();
+  if (lane == 0) {
+    barriers.seen[loader] = seen;
+    barrier_arrive_expecting(filled, QUANTIZED ? __popc(seen) * RECORD_BYTES : 0);
+  }
+  __syncwarp();
+  if constexpr (QUANTIZED) {
+#if ISSUE == 1
+    if (seen == (1 << KEYS_PER_LOADER) - 1) {
+      const u8* records[KEYS_PER_LOADER];
+#pragma unroll
+      for (int i = 0; i < KEYS_PER_LOADER; ++i) records[i] = record_of(i);
+      if (elected()) {
+#pragma unroll
+        for (int i = 0; i < KEYS_PER_LOADER; ++i) bulk_copy(stage + (first_key + i) * ROW_BYTES, records[i], RECORD_BYTES, filled);
+      }
+    } else
+#endif
+    if (copies) bulk_copy(row, record, RECORD_BYTES, filled);
+  }
+}
+
+// A block's first tile of the first cache is sent even if it is empty, so that every row has a last tile.
+INLINE void load_source(const Params& params, const Work& work, int which, Shared& shared, int loader, Ring<STAGES>& ring, int& stamp) {
+  const KeySource& source = params.sources[which];
   const u32 tile_stride = params.splits * TILE, stride = TILES_PER_LOOKUP * tile_stride;
-  const u64 policy = evict_normal_policy();
-  Ring<STAGES> ring;
-  int stamp = 4;
+  u32 tile_column = first_tile_of(params, work, which) * TILE;
+  u32 column = tile_column + lane_index() / KEYS_PER_LOADER * tile_stride + loader * KEYS_PER_LOADER + lane_index() % KEYS_PER_LOADER;
+  const RowInputs inputs(source, work.row, column);
+  if (stamp == 4) STAMP(1);
+  const int position = inputs.position(column, source.width);
+  int later = inputs.position(column + stride, source.width);
+  const int count = inputs.count ? *inputs.count : source.width, start = inputs.start ? *inputs.start : 0;
+  const RowView view = {0, read_length(source.batch, inputs.length), start, inputs.pages};
+  const u32 columns = usable_columns(source, view.length, count), end = which ? columns : max(columns, tile_column + 1);
+  Location next = look_up(source.batch, view, column < columns ? position : -1);
 #pragma unroll 1
-  for (int which = 0; which < params.num_sources; ++which) {
-    const KeySource& source = params.sources[which];
-    u32 tile_column = first_tile_of(params, work, which) * TILE, column = tile_column + own_tile * tile_stride + key;
-    const RowInputs inputs(source, work.row, column);
-    STAMP(1);
-    const int position = inputs.position(column, source.width);
-    int later = inputs.position(column + stride, source.width);
-    const int count = inputs.count ? *inputs.count : source.width, start = inputs.start ? *inputs.start : 0;
-    const RowView view = {0, read_length(source.batch, inputs.length), start, inputs.pages};
-    const u32 columns = usable_columns(source, view.length, count);
-    Location next = look_up(source.batch, view, column < columns ? position : -1);
+  while (tile_column < end) {
+    const Location at = within_cache(source.batch, next);
+    const u8* record = record_at(source, at);
+    u32 found = __ballot_sync(FULL_WARP, at.page >= 0);
 #pragma unroll 1
-    while (tile_column < columns) {
-      // Positions are read two lookups ahead, and pages one.
-      const Location at = within_cache(source.batch, next);
-      const u8* record = record_at(source, at);
-      const u32 found = __ballot_sync(FULL_WARP, at.page >= 0);
-      column += stride;
-#pragma unroll 1
-      for (int tile = 0; tile < TILES_PER_LOOKUP && tile_column < columns; ++tile, tile_column += tile_stride) {
-        StageBarriers& barriers = shared.barriers[ring.stage];
-        const u32 filled = shared_address(&barriers.filled), stage = shared_address(shared.tiles[ring.stage]);
-        const u32 seen = found >> (tile * KEYS_PER_LOADER) & ((1 << KEYS_PER_LOADER) - 1);
-        const bool copies = tile == own_tile && at.page >= 0;
-        if (ring.stage == PRIVATE_STAGES) barrier_wait(shared_address(&shared.query_read), 0);
-        barrier_wait(shared_address(&barriers.drained), ring.parity ^ 1);
-        STAMP(stamp); ++stamp;
-        if (CACHE == Format::fp8_v4 && copies) {
-          copy_async<V4_SCALE_BYTES>(stage + key * ROW_BYTES + RECORD_BYTES, record + v4_scales_offset(source, at));
-          if (ISSUE != 2) hold_barrier_for_copies(filled);
-        }
-#if ISSUE == 2
-#pragma unroll
-        for (int pass = 0; pass < KEYS_PER_LOADER / 4; ++pass) {
-          const int own = pass * 4 + lane_index() / 8;
-          const u8* from = reinterpret_cast<const u8*>(__shfl_sync(FULL_WARP, reinterpret_cast<u64>(record), tile * KEYS_PER_LOADER + own));
-          const u32 to = stage + (loader * KEYS_PER_LOADER + own) * ROW_BYTES + lane_index() % 8 * 16;
-          if (from) {
-#pragma unroll
-            for (int byte = 0; byte < RECORD_BYTES; byte += 128)
-              if (byte + 128 <= RECORD_BYTES || byte + lane_index() % 8 * 16 < RECORD_BYTES) copy_async<16>(to + byte, from + lane_index() % 8 * 16 + byte);
-          }
-        }
-        hold_barrier_for_copies(filled);
-#endif
-        __syncwarp();
-        if (lane_index() == 0) {
-          barriers.seen[loader] = seen;
-          barrier_arrive_expecting(filled, ISSUE == 2 ? 0 : __popc(seen) * RECORD_BYTES);
-        }
-        __syncwarp();
-#if ISSUE == 0
-        if (copies) bulk_copy(stage + key * ROW_BYTES, record, RECORD_BYTES, filled, policy);
-#elif ISSUE == 1
-        u64 records[KEYS_PER_LOADER];
-#pragma unroll
-        for (int i = 0; i < KEYS_PER_LOADER; ++i)
-          records[i] = __shfl_sync(FULL_WARP, reinterpret_cast<u64>(record), tile * KEYS_PER_LOADER + i);
-        if (seen == (1 << KEYS_PER_LOADER) - 1) {
-          if (elected()) {
-#pragma unroll
-            for (int i = 0; i < KEYS_PER_LOADER; ++i)
-              bulk_copy(stage + (loader * KEYS_PER_LOADER + i) * ROW_BYTES, reinterpret_cast<const u8*>(records[i]),
-                        RECORD_BYTES, filled, policy);
-          }
-        } else if (copies) {
-          bulk_copy(stage + key * ROW_BYTES, record, RECORD_BYTES, filled, policy);
-        }
-#endif
-        ring.advance();
-        if (tile == 0) {
-          next = look_up(source.batch, view, column < columns ? later : -1);
-          later = inputs.position(column + stride, columns);
-        }
+    for (int lane = 0; lane < 32 && tile_column < end; lane += KEYS_PER_LOADER, tile_column += tile_stride) {
+      StageBarriers& barriers = shared.barriers[ring.stage];
+      wait_on(barriers.drained, ring.parity ^ 1);
+      STAMP(stamp); ++stamp;
+      copy_tile(record, v4_scales_offset(source, at), found >> lane & (1 << KEYS_PER_LOADER) - 1, lane,
+                shared_address(shared.tiles[ring.stage]), loader, barriers);
+      ring.advance();
+      if (lane == 0) {  // pages are read one lookup ahead, and positions two
+        column += stride;
+        next = look_up(source.batch, view, column < columns ? later : -1);
+        later = inputs.position(column + stride, columns);
       }
     }
   }
+}
+
+INLINE void load_rows(const Params& params, Shared& shared, int loader) {
+  Ring<STAGES> ring;
+  int stamp = 4;
+  for (Turn turn; turn.remains(params); turn.advance()) {
+#pragma unroll 1
+    for (int which = 0; which < params.num_sources; ++which) load_source(params, turn.work(params), which, shared, loader, ring, stamp);
+  }
   STAMP(2);
-  if constexpr (CACHE == Format::fp8_v4 || ISSUE == 2) copies_commit(), copies_wait<0>();
+  if constexpr (CACHE != Format::fp8_mla) copies_commit(), copies_wait<0>();
 }

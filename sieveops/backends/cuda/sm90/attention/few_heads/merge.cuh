@@ -1,5 +1,7 @@
-// Writes the output. In a cluster, each block first sends every piece of its sums, in fp32, to the block that owns it.
+// Ends a row. The scorers merge their softmaxes, and their cluster's, into one factor for each head's sums. In a cluster
+// the value warps then send each piece of those, in fp32, to the block that adds it up.
 #pragma once
+#include "sm90/attention/few_heads/query.cuh"
 #include "sm90/attention/few_heads/values.cuh"
 
 // Stores into another block's shared memory, and counts the bytes on that block's barrier.
@@ -11,102 +13,124 @@ INLINE void send(const void* place, float4 value, const u64& barrier, u32 rank) 
 }
 
 // Blocks own the pieces in turn.
-INLINE u32 inbox_bytes(int split, int splits) {
-  return ((PIECES + splits - 1 - split) / splits * sizeof(float4[32]) + sizeof(Summary[HEADS])) * splits;
+INLINE void expect_deliveries(Shared& shared, u32 splits) {
+  const u32 own_pieces = (PIECES + splits - 1 - cluster_rank()) / splits;
+  barrier_arrive_expecting(shared_address(&shared.summaries_delivered), splits * sizeof(Summary[HEADS]));
+  barrier_arrive_expecting(shared_address(&shared.pieces_delivered), splits * own_pieces * sizeof(float4[32]));
 }
 
-// Also hands `add` each part's number and weight.
-template <class Add>
-INLINE Summary combine(const Summary (*parts)[HEADS], int count, int head, Add add) {
-  Summary whole = {LOWEST, 0.0f, 0.0f, -infinity()};
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) whole.reference = fmaxf(whole.reference, parts[i][head].reference);
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) {
-    const Summary part = parts[i][head];
+// Eight lanes merge their head's parts, of which there are at most 8 EACH.
+template <int EACH>
+INLINE Summary combine(const Summary (*parts)[HEADS], int count) {
+  Summary own[EACH], whole = {LOWEST, 0.0f, 0.0f, -infinity()};
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) own[i] = i * 8 + place_in_octet() < count ? parts[i * 8 + place_in_octet()][head_of_octet()] : whole;
+#pragma unroll
+  for (const Summary& part : own) whole.reference = fmaxf(whole.reference, part.reference), whole.max = fmaxf(whole.max, part.max);
+#pragma unroll
+  for (int step = 1; step < 8; step *= 2) {
+    whole.reference = fmaxf(whole.reference, __shfl_xor_sync(FULL_WARP, whole.reference, step));
+    whole.max = fmaxf(whole.max, __shfl_xor_sync(FULL_WARP, whole.max, step));
+  }
+#pragma unroll
+  for (const Summary& part : own) {
     const float weight = fast_exp2(part.reference - whole.reference);
     whole.total = fmaf(weight, part.total, whole.total);
     whole.rounded_total = fmaf(weight, part.rounded_total, whole.rounded_total);
-    whole.max = fmaxf(whole.max, part.max);
-    add(i, weight);
+  }
+#pragma unroll
+  for (int step = 1; step < 8; step *= 2) {
+    whole.total += __shfl_xor_sync(FULL_WARP, whole.total, step);
+    whole.rounded_total += __shfl_xor_sync(FULL_WARP, whole.rounded_total, step);
   }
   return whole;
 }
 
-INLINE Summary combine_scorers(const Shared& shared, int head) {
-  return combine(shared.summaries, SCORERS, head, [](int, float) {});
+INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& shared, const Summary& own) {
+  cluster_wait();  // every block has read its queries, whose place the summaries take
+  for (int rank = place_in_octet(); rank < params.splits; rank += 8)
+    send(&shared.block_summaries()[work.split][head_of_octet()], {own.reference, own.total, own.rounded_total, own.max},
+         shared.summaries_delivered, rank);
+  cluster_arrive_relaxed();
+  wait_on(shared.summaries_delivered, 0);
+  return combine<MOST_SPLITS / 8>(shared.block_summaries(), params.splits);
 }
 
-// Writes one head's share of pieces, for a quad.
-struct HeadWriter {
-  u16* out;  // null past the last head
-  float factor;
-
-  INLINE HeadWriter(const Params& params, const Work& work, int own_head, const Summary& summary, bool with_statistics) {
-    const int head = work.first_head + own_head;
-    out = nullptr;
-    if (head >= params.heads) return;
-    out = params.out.at(work.row, head);
-    factor = __fdividef(1.0f, summary.rounded_total);
-    if (params.sink) factor *= __fdividef(summary.total, summary.total + fast_exp2(params.sink[head] * LOG2_E - summary.reference));
-    if (summary.total == 0.0f) factor = 0.0f;
-    if (with_statistics && lane_index() % 4 == 0) {
-      const i64 cell = static_cast<i64>(work.row) * params.heads + head;
-      if (params.lse) params.lse[cell] = (summary.reference + __log2f(summary.total)) * LN_2;
-      if (params.max) params.max[cell] = summary.max * LN_2;
-    }
-  }
-
-  // A lane has four adjacent dimensions of fp8 values, and two pairs of others.
-  INLINE void write(int piece, float4 sums) const {
-    if (!out) return;
-    const int dim = piece / 2 * 16;
-    const u32 low = pack_elements(sums.x * factor, sums.y * factor), high = pack_elements(sums.z * factor, sums.w * factor);
-    if (FP8_DIM == VALUE_DIM || (QUANTIZED && dim < FP8_DIM)) {
-      reinterpret_cast<uint2*>(out + dim)[lane_index() % 4] = {low, high};
-    } else {
-      u32* pairs = reinterpret_cast<u32*>(out + dim) + lane_index() % 4;
-      pairs[0] = low, pairs[4] = high;
-    }
-  }
-};
-
-INLINE void write_alone(const Params& params, const Work& work, const Shared& shared, int slice,
-                        const float4 (&pieces)[SLICE_PIECES]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int head = half * 8 + lane_index() / 4;
-    const HeadWriter writer(params, work, head, combine_scorers(shared, head), slice == 0);
-#pragma unroll
-    for (int i = half; i < SLICE_PIECES; i += 2) writer.write(slice * SLICE_PIECES + i, pieces[i]);
+// The scorers' part. An empty head gives 0 whatever its sink.
+INLINE void publish_factors(const Params& params, const Work& work, Shared& shared, u32 parity) {
+  const int head = work.first_head + head_of_octet();
+  const float sink = params.sink && head < params.heads ? params.sink[head] : -infinity();
+  named_sync(SCORER_BARRIER, SCORERS * 32);
+  const Summary own = combine<1>(shared.scorer_summaries, SCORERS);
+  const Summary whole = params.splits > 1 ? combine_cluster(params, work, shared, own) : own;
+  const float kept = __fdividef(whole.total, whole.total + fast_exp2(sink * LOG2_E - whole.reference));
+  const float factor = __fdividef(fast_exp2(own.reference - whole.reference), whole.rounded_total) * kept;
+  const bool writes = place_in_octet() == 0;
+  wait_on(shared.factors_read, parity ^ 1);
+  if (writes) shared.factors[head_of_octet()] = whole.total == 0.0f ? 0.0f : factor;
+  warp_arrive(shared.factored);
+  if (writes && work.split == 0 && head < params.heads) {
+    const i64 cell = static_cast<i64>(work.row) * params.heads + head;
+    if (params.lse) params.lse[cell] = (whole.reference + __log2f(whole.total)) * LN_2;
+    if (params.max) params.max[cell] = whole.max * LN_2;
   }
 }
 
-INLINE void merge_and_write(const Params& params, const Work& work, Shared& shared, int slice,
-                            const float4 (&pieces)[SLICE_PIECES]) {
-  Inbox& inbox = shared.inbox();
-  const int lane = lane_index(), splits = params.splits;
-  const int reciprocal = static_cast<int>(__fdividef(4096.0f, splits)) + 1;
+// A lane has four adjacent dimensions of fp8 values, and two pairs of others.
+INLINE void write_piece(const Params& params, const Work& work, int piece, float4 sums) {
+  const int head = work.first_head + piece % 2 * 8 + lane_index() / 4, dim = piece / 2 * 16;
+  u16* out = params.out.at(work.row, head) + dim;
+  const u32 low = pack_elements(sums.x, sums.y), high = pack_elements(sums.z, sums.w);
+  if (head >= params.heads) return;
+  if (FP8_DIM == VALUE_DIM || (QUANTIZED && dim < FP8_DIM)) {
+    reinterpret_cast<uint2*>(out)[lane_index() % 4] = {low, high};
+  } else {
+    u32* pairs = reinterpret_cast<u32*>(out) + lane_index() % 4;
+    pairs[0] = low, pairs[4] = high;
+  }
+}
+
+INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& shared, u32 slice, const float4 (&pieces)[SLICE_PIECES]) {
+  const u32 lane = lane_index(), splits = params.splits;
+  const u32 reciprocal = static_cast<u32>(__fdividef(4096.0f, splits)) + 1;  // exact enough for 64 pieces
+  cluster_wait();  // every block is done with its tiles, whose place the pieces take
+  STAMP(4);
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
-    const int piece = slice * SLICE_PIECES + i, first = (piece * reciprocal >> 12) * splits;
-    send(&inbox.pieces[first + work.split][lane], pieces[i], shared.delivered, piece - first);
-  }
-  if (const int rank = slice * 2 + lane / HEADS; rank < splits) {
-    const Summary own = combine_scorers(shared, lane % HEADS);
-    send(&inbox.summaries[work.split][lane % HEADS], {own.reference, own.total, own.rounded_total, own.max}, shared.delivered, rank);
+    const u32 piece = slice * SLICE_PIECES + i, first = (piece * reciprocal >> 12) * splits;
+    send(&shared.pieces[first + work.split][lane], pieces[i], shared.pieces_delivered, piece - first);
   }
   STAMP(5);
-  barrier_wait(shared_address(&shared.delivered), 0);
+  wait_on(shared.pieces_delivered, 0);
   STAMP(6);
 #pragma unroll 1
-  for (int first = slice * splits; first + work.split < PIECES; first += SLICES * splits) {
-    const int piece = first + work.split, head = piece % 2 * 8 + lane / 4;
+  for (u32 first = slice * splits; first + work.split < PIECES; first += SLICES * splits) {
     float4 sums = {};
-    const Summary summary = combine(inbox.summaries, splits, head, [&](int rank, float weight) {
-      const float4 part = inbox.pieces[first + rank][lane];
-      sums = {fmaf(weight, part.x, sums.x), fmaf(weight, part.y, sums.y), fmaf(weight, part.z, sums.z), fmaf(weight, part.w, sums.w)};
-    });
-    HeadWriter(params, work, head, summary, piece < 2).write(piece, sums);
+#pragma unroll 1
+    for (u32 rank = 0; rank < splits; rank += 4) {
+      float4 parts[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (rank + i < splits) parts[i] = shared.pieces[first + rank + i][lane];
+#pragma unroll
+      for (const float4& part : parts) sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
+    }
+    write_piece(params, work, first + work.split, sums);
   }
+}
+
+// The value warps' part.
+INLINE void write_output(const Params& params, const Work& work, Shared& shared, u32 parity, u32 slice, float4 (&pieces)[SLICE_PIECES]) {
+  if (params.splits > 1) cluster_wait(), cluster_arrive_relaxed();
+  wait_on(shared.factored, parity);
+  const float factors[2] = {shared.factors[lane_index() / 4], shared.factors[8 + lane_index() / 4]};
+#pragma unroll
+  for (int i = 0; i < SLICE_PIECES; ++i) {
+    const float4 sums = pieces[i];
+    pieces[i] = {sums.x * factors[i % 2], sums.y * factors[i % 2], sums.z * factors[i % 2], sums.w * factors[i % 2]};
+  }
+  warp_arrive(shared.factors_read);
+  if (params.splits > 1) return add_up_in_cluster(params, work, shared, slice, pieces);
+#pragma unroll
+  for (int i = 0; i < SLICE_PIECES; ++i) write_piece(params, work, slice * SLICE_PIECES + i, pieces[i]);
 }

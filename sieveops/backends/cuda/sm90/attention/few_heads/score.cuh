@@ -1,57 +1,8 @@
 // The scorer warps: each holds all the queries in registers, and turns every fourth tile into softmax weights.
 #pragma once
-#include "sm90/attention/few_heads/load.cuh"
+#include "sm90/attention/few_heads/query.cuh"
 
 constexpr int SCORES = TILE / 2;  // of a thread
-using Query = u32[KEY_DIM / 16][4];
-
-// The value warps put the queries into shared memory, 16 lanes to a head. What meets fp8 keys becomes fp16, which they
-// widen to in one instruction a pair, scaled by a power of two to fit it.
-INLINE void stage_queries(const Params& params, const Work& work, Shared& shared, int slice) {
-  constexpr int PASSES = ceil_div(KEY_DIM, 128);
-  const int head = slice * 2 + lane_index() / 16, first_dim = lane_index() % 16 * 8;
-  const u16* front = query_at(params, work.row, work.first_head + head, 0) + first_dim;
-  const u16* back = query_at(params, work.row, work.first_head + head, min((PASSES - 1) * 128 + first_dim, KEY_DIM - 8));
-  prefetch_to_l2(front - first_dim + lane_index() % (2 * PASSES - 2) * 64);
-  prefetch_to_l2(back);
-  wait_for_inputs();
-  STAMP(1);
-  uint4 chunks[PASSES];
-  u32 largest = 0;
-#pragma unroll
-  for (int pass = 0; pass < PASSES; ++pass)
-    chunks[pass] = *reinterpret_cast<const uint4*>(pass < PASSES - 1 ? front + pass * 128 : back);
-  float scale;
-  if constexpr (QUANTIZED) {
-#pragma unroll
-    for (int pass = 0; pass < VALUE_DIM / 128; ++pass) {
-      const auto larger = [](u32 a, u32 b) { return __vmaxu2(a & 0x7f807f80u, b & 0x7f807f80u); };
-      if (pass * 128 + first_dim < FP8_DIM)
-        largest = __vimax3_u16x2(largest, larger(chunks[pass].x, chunks[pass].y), larger(chunks[pass].z, chunks[pass].w));
-    }
-    int exponent = max(max(largest >> 23, largest >> 7 & 0xff), 15u);
-#pragma unroll
-    for (int step = 1; step < 16; step *= 2) exponent = max(exponent, __shfl_xor_sync(FULL_WARP, exponent, step));
-    scale = power_of_two(2 * EXPONENT_BIAS + 14 - exponent);
-    if (first_dim == 0) shared.query_unscales[head] = power_of_two(exponent - 14);
-  }
-  const auto narrow = [&](u32 pair) { return pack_fp16(bf16_to_float(pair) * scale, bf16_to_float(pair >> 16) * scale); };
-  u8* row = shared.query() + head * QUERY_ROW_BYTES;
-#pragma unroll
-  for (int pass = 0; pass < PASSES; ++pass) {
-    const int dim = pass * 128 + first_dim;
-    const uint4 chunk = chunks[pass];
-    if (dim < FP8_DIM) {
-      // ldmatrix gives a lane four adjacent bytes of a key, so it must give it four adjacent elements of the query.
-      uint2* pairs = reinterpret_cast<uint2*>(row + dim / 16 * 32 + dim % 16);
-      pairs[0] = {narrow(chunk.x), narrow(chunk.z)};
-      pairs[2] = {narrow(chunk.y), narrow(chunk.w)};
-    } else if (dim < KEY_DIM) {
-      *reinterpret_cast<uint4*>(row + 2 * dim) = chunk;
-    }
-  }
-  async_proxy_fence();
-}
 
 // Lane i puts key i's scales where the fragments want them. `top` rises in steps of 16, so scorers mostly agree on it.
 INLINE void publish_scales(u32 tile, u32 seen, int& top, OwnKeys<float> (&exact)[SCALES][4], TileWeights& weights) {
@@ -106,13 +57,14 @@ INLINE void score_fp8_dims(const Query& query, u32 stage, const OwnKeys<float> (
 }
 
 INLINE void score_plain_dims(const Query& query, u32 stage, float (&scores)[SCORES]) {
-  const u32 rows = stage + (lane_index() / 16 * 8 + lane_index() % 8) * ROW_BYTES + lane_index() / 8 % 2 * 16;
+  const int key = lane_index() / 16 * 8 + lane_index() % 8, byte = lane_index() / 8 % 2 * 16;
 #pragma unroll
   for (int dim = FP8_DIM; dim < KEY_DIM; dim += 16)
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; ++step) {
       u32 keys[4];
-      load_matrices(keys, rows + step * 16 * ROW_BYTES + PLAIN_OFFSET + 2 * dim);
+      const u32 line = stage + step * 16 * ROW_BYTES + PLAIN_OFFSET + dim / 64 * 128;
+      load_matrices(keys, line + place_in_stage(key, dim % 64 * 2 + byte));
       mma(scores + step * 8, query[dim / 16], keys[0], keys[1]);
       mma(scores + step * 8 + 4, query[dim / 16], keys[2], keys[3]);
     }
@@ -166,25 +118,18 @@ struct ScorerSoftmax {
   }
 };
 
-INLINE void score_tiles(const Params& params, Shared& shared, int scorer) {
-  const int lane = lane_index(), tiles = shared.num_tiles;
-  Query query;
-#pragma unroll
-  for (int step = 0; step < KEY_DIM / 16; ++step)
-    load_matrices(query[step], shared_address(shared.query()) + lane % 16 * QUERY_ROW_BYTES + lane / 16 * 16 + step * 32);
-  warp_arrive(shared.query_read);
-  if (params.splits > 1) cluster_arrive_relaxed();
-  STAMP(2);
-
+// `ring` is at the row's first tile.
+INLINE void score_tiles(const Params& params, const Query& query, int tiles, Ring<STAGES> ring, Shared& shared, int scorer) {
+  const int lane = lane_index();
   ScorerSoftmax softmax;
   int top = LOWEST_TOP;
-  Ring<STAGES> ring = {scorer};
+  ring.advance(scorer);
   for (int tile = scorer; tile < tiles; tile += SCORERS, ring.advance(SCORERS)) {
     StageBarriers& barriers = shared.barriers[ring.stage];
     TileWeights& weights = shared.weights[ring.stage];
     // A parity tells only two laps apart, and the stage's last lap was another scorer's.
-    if constexpr (STAGES % SCORERS) barrier_wait(shared_address(&barriers.drained), ring.parity ^ 1);
-    barrier_wait(shared_address(&barriers.filled), ring.parity);
+    if constexpr (STAGES % SCORERS) wait_on(barriers.drained, ring.parity ^ 1);
+    wait_on(barriers.filled, ring.parity);
     STAMP(4 + tile / 4 * 3);
     const u32 seen = seen_keys(barriers);
     if (seen) {
@@ -208,9 +153,10 @@ INLINE void score_tiles(const Params& params, Shared& shared, int scorer) {
       STAMP(5 + tile / 4 * 3);
       softmax.weigh(scores, weights.fragments);
     }
-    if (lane % 4 == 0) weights.headers[lane / 4] = {{softmax.references[0], softmax.references[1]}, top, seen};
+    const u32 flags = (seen ? HAS_KEYS : 0) | (tile == tiles - 1 ? ENDS_ROW : 0);
+    if (lane % 4 == 0) weights.headers[lane / 4] = {{softmax.references[0], softmax.references[1]}, top, flags};
     warp_arrive(barriers.weighted);
     STAMP(6 + tile / 4 * 3);
   }
-  softmax.summarize(shared.summaries[scorer]);
+  softmax.summarize(shared.scorer_summaries[scorer]);
 }

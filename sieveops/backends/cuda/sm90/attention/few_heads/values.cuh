@@ -36,17 +36,17 @@ INLINE void add_fp8_values(const TileWeights& tile, WeightFragments& weights, u3
   }
 }
 
-// The row of an unseen key holds stale bytes, perhaps NaN, so a seen key stands in for it, with weight 0.
-INLINE void add_plain_values(u32 seen, const WeightFragments& weights, u32 stage, int slice, float (&sums)[32]) {
+// Beside fp8 values the row of an unseen key holds stale bytes, perhaps NaN, so a seen key stands in for it.
+INLINE void add_plain_values(const StageBarriers& barriers, const WeightFragments& weights, u32 stage, int slice, float (&sums)[32]) {
+  const u32 seen = QUANTIZED ? seen_keys(barriers) : WHOLE_TILE, line = stage + PLAIN_OFFSET + slice * 2 * SLICE_DIM;
 #pragma unroll
   for (int step = 0; step < KEY_STEPS; ++step) {
-    int key = step * 16 + lane_index() % 16;
-    if (!(seen >> key & 1)) key = 31 - __clz(seen);
-    const u32 row = stage + key * ROW_BYTES + PLAIN_OFFSET + slice * 2 * SLICE_DIM + lane_index() / 16 * 16;
+    u32 key = step * 16 + threadIdx.x % 16;
+    if (QUANTIZED && !(seen >> key & 1)) key = 31 - __clz(static_cast<int>(seen));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       u32 values[4];
-      load_matrices_transposed(values, row + i * 32);
+      load_matrices_transposed(values, line + place_in_stage(key, i * 32 + lane_index() / 16 * 16));
       mma(sums + i * 8, weights[step], values[0], values[1]);
       mma(sums + i * 8 + 4, weights[step], values[2], values[3]);
     }
@@ -55,16 +55,17 @@ INLINE void add_plain_values(u32 seen, const WeightFragments& weights, u32 stage
 
 // Leaves the sums relative to the highest of the scorers' references. Piece i is of heads `i % 2 * 8` onwards.
 template <bool FP8>
-INLINE void sum_values(Shared& shared, int tiles, int slice, float4 (&pieces)[SLICE_PIECES]) {
+INLINE void sum_values(Shared& shared, Ring<STAGES>& ring, int slice, float4 (&pieces)[SLICE_PIECES]) {
   const int lane = lane_index();
   float sums[32] = {}, references[2] = {LOWEST, LOWEST};
   int top = LOWEST_TOP, stamp = 8;
-  for (Ring<STAGES> ring; tiles > 0; --tiles, ring.advance()) {
+  for (u32 flags = 0; !(flags & ENDS_ROW); ring.advance()) {
     StageBarriers& barriers = shared.barriers[ring.stage];
     const TileWeights& tile = shared.weights[ring.stage];
-    barrier_wait(shared_address(&barriers.weighted), ring.parity);
+    wait_on(barriers.weighted, ring.parity);
     STAMP(stamp); ++stamp;
     const TileHeader header = tile.headers[lane / 4];
+    flags = __shfl_sync(FULL_WARP, header.flags, 0);
     WeightFragments weights;
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; ++step) {
@@ -88,10 +89,10 @@ INLINE void sum_values(Shared& shared, int tiles, int slice, float4 (&pieces)[SL
       rescale_by_head(sums, factors);
       top = raised_top;
     }
-    if (header.seen) {
+    if (flags & HAS_KEYS) {
       const u32 stage = shared_address(shared.tiles[ring.stage]);
       if constexpr (FP8) add_fp8_values(tile, weights, stage + lane / 8 * 16, slice, sums);
-      else add_plain_values(header.seen, weights, stage, slice, sums);
+      else add_plain_values(barriers, weights, stage, slice, sums);
     }
     warp_arrive(barriers.drained);
     STAMP(stamp); ++stamp;
