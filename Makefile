@@ -50,13 +50,14 @@ clean:
 	rm -rf .venv-dev .venv-ascend build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 ifneq ($(VENV),)
-$(RUNTIME): pyproject.toml constraints.txt
+# All that the demo needs: PyTorch's GPU builds bring Triton and the CUDA bindings, a gigabyte that a CPU has no use for.
+$(RUNTIME): constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sieveops needs Python 3.11 or later: set PYTHON")'
 	test -x "$(RUN)" || $(PYTHON) -m venv "$(VENV)"
-	"$(RUN)" -m pip install --quiet --no-compile -c constraints.txt -e .
+	"$(RUN)" -m pip install --quiet --no-compile -c constraints.txt torch numpy pluggy
 	touch $@
 
-$(DEV): $(RUNTIME)
+$(DEV): $(RUNTIME) pyproject.toml
 	"$(RUN)" -m pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
 endif
