@@ -1,5 +1,6 @@
 """`indexer_topk`: scores the cache and keeps the best k, in bounded memory."""
 
+import copy
 from typing import Any
 
 import torch
@@ -80,8 +81,10 @@ class _IndexerTopk(Op[IndexerTopkCall]):
         # Half of the workspace holds a chunk's logits, and the parts' temporaries get the rest.
         half = call.max_workspace_bytes // 2
         pages = 0 if call.batch.block_table is None else call.batch.block_table.shape[1]
-        row_bytes = max(4 * call.batch.width(call.cache), _BYTES_PER_INDEX * (call.k + pages))
-        for rows, batch in row_chunks(call.batch, call.q.shape[0], half // row_bytes):
+        whole = copy.copy(call.batch)
+        whole.max_length = call.batch.length_limit(call.cache)  # a bound past the table must not widen the logits
+        row_bytes = max(4 * whole.max_length, _BYTES_PER_INDEX * (call.k + pages))
+        for rows, batch in row_chunks(whole, call.q.shape[0], half // row_bytes):
             self._compose_chunk(call, rows, batch, half, backend)
 
     def _compose_chunk(

@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
+from sieveops._batch import Batch
 from sieveops._models import MODELS
 from sieveops.conformance import _builders as build
 from sieveops.conformance import compare, oracle
 from sieveops.conformance._builders import BF16
 from sieveops.conformance._case import FULL, QUICK, SMALL, Cases
 from sieveops.conformance._cases._shapes import MIB, add_batch_cases, many_requests, peak_memory_within, uneven
-from sieveops.conformance._scenes import INDEX_FORMATS, PLAIN_FORMATS, empty_cache
-from sieveops.conformance._trial import Call, Trial, same_results
+from sieveops.conformance._scenes import INDEX_FORMATS, INT32_MAX, PLAIN_FORMATS, empty_cache
+from sieveops.conformance._trial import Call, Trial, same_results, verifier_of
 
 cases = Cases("indexer_topk")
 GROUPS = (cases,)
@@ -90,6 +91,15 @@ def _short_rows(t: Trial, scores: bool) -> None:
 
 cases.add("short_rows", SMALL, _short_rows, scores=False)
 cases.add("short_rows/scores", QUICK, _short_rows, scores=True)
+
+
+@cases.define("loose_bound/past_the_table", QUICK)
+def _bound_past_the_table(t: Trial) -> None:
+    """Logits of that width would take 8 GiB a row."""
+    call = picks(t, lengths=(300, 70) * 20, k=128)
+    tight = call["batch"]
+    loose = call.but(batch=Batch.causal(tight.lengths, tight.block_table, max_length=INT32_MAX))
+    verifier_of(call)(t.run(loose))
 
 
 @cases.define("empty_cache", QUICK)
