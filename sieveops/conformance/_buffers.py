@@ -10,6 +10,7 @@ from sieveops.conformance.compare import Mismatch
 
 GUARD_BYTES = 512
 STYLES = ("plain", "int64", "padded", "misaligned", "transposed", "stepped")
+SAME_STRIDES = ("contiguous", "shifted")  # two more styles, which differ only in their addresses' alignment
 NAN_BYTE = 0xFF  # NaN in every float type, e4m3 included
 _POISON_BYTE = 0x7F  # for integer results, where bytes of 0xFF would pass for -1
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -87,7 +88,7 @@ class Buffers:
             outer[-1] += 1
         elif style == "stepped" and outer:
             outer[-1] *= 2
-        first, count = guard + (style == "misaligned"), math.prod(outer)
+        first, count = guard + (style in ("misaligned", "shifted")), math.prod(outer)
         raw = torch.full((max(first + count + guard, 1) * dtype.itemsize,), fill, dtype=torch.uint8, device=self.home)
         view = raw.view(dtype)[first : first + count].view(outer)
         if swaps:

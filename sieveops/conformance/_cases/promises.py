@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from sieveops.conformance import _builders as build
-from sieveops.conformance._buffers import STYLES
+from sieveops.conformance._buffers import SAME_STRIDES, STYLES
 from sieveops.conformance._case import FULL, QUICK, SMALL, Cases
 from sieveops.conformance._cases._shapes import uneven, with_batch
 from sieveops.conformance._trial import Call, Trial, results_of, same_results
@@ -106,6 +106,14 @@ def _repeatable(t: Trial, builder: Builder) -> None:
     first, placed = t.check(call), t.place(call)
     for _ in range(10 if t.device.type == "cuda" else 1):
         same_results(_outcome(t, placed), first, "of a second run")
+
+
+def _same_shapes_elsewhere(t: Trial, builder: Builder) -> None:
+    """A backend that remembers a call's shapes must remember neither its addresses nor their alignment."""
+    occupants = []
+    for style in (*SAME_STRIDES, *SAME_STRIDES):
+        call = builder(t)
+        occupants += [t.check(call, style=style), t.place(call)]
 
 
 def _replay(t: Trial, calls: Sequence[Call]) -> None:
@@ -252,6 +260,7 @@ for key, builder in _SERVING.items():
     for style in ("padded", "misaligned", "transposed"):
         cases.add(f"layout/{style}/serving{suffix}", FULL if variant else QUICK, _layout, builder=builder, style=style)
     cases.add(f"promise/repeatable{suffix}", QUICK, _repeatable, builder=builder)
+    cases.add(f"promise/same_shapes_elsewhere{suffix}", QUICK, _same_shapes_elsewhere, gpus=1, builder=builder)
     cases.add(f"promise/graph{suffix}", QUICK, _graph, gpus=1, builder=builder)
     cases.add(f"promise/overlapping_graphs{suffix}", QUICK, _overlapping_graphs, gpus=1, builder=builder)
     cases.add(f"promise/slow_producer{suffix}", QUICK, _slow_producer, gpus=1, builder=builder)
