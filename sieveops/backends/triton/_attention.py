@@ -84,14 +84,13 @@ def run_attention(call: SparseAttentionCall, device: Device, planner: Planner) -
     unused = out.new_empty((0, 0), dtype=torch.float32)
     optional = (call.out_lse, call.out_max, call.sink)
     lse, peak, sink = (unused if tensor is None else tensor for tensor in optional)
-    flags = (int(tensor is not None) for tensor in optional)
-    results = Results((aligned if vectorized else strided)(out), strided(lse), strided(peak), sink, *flags, heads)
+    has_lse, has_peak, has_sink = (int(tensor is not None) for tensor in optional)
+    target = (aligned if vectorized else strided)(out)
+    results = Results(target, strided(lse), strided(peak), sink, has_lse, has_peak, has_sink, heads)
 
     num_shares, padded = sum(shares), triton.cdiv(value_dim, 4) * 4
     pairs_each = heads if num_shares > 1 else 0
-    listed = max(
-        plan.programs_each * source.listed for source, plan in zip(sources, plans, strict=True)
-    )
+    listed = max(plan.programs_each * source.listed for source, plan in zip(sources, plans, strict=True))
     for rows in row_runs(num_rows, DEFAULT_SCRATCH_BYTES, 4 * num_shares * (pairs_each * (padded + 4) + listed)):
         count = rows.stop - rows.start
         scratch = unused.new_empty((count * pairs_each, num_shares, padded + 4))
@@ -111,7 +110,9 @@ def tiling_for(call: SparseAttentionCall, cache: PagedCache, tile: AttentionTile
     front = min(cache.layout.values.count, MAX_FRONT)
     padded = max(triton.next_power_of_2(front), _MIN_FRONT)
     shape = (front, padded, _query_width(call) - front, call.value_dim)
-    return Tiling(DTYPES[call.q.dtype], tile.heads, tile.keys, tile.keys_first, tile.prefetch, tile.pinned, *shape)
+    return Tiling(
+        DTYPES[call.q.dtype], tile.heads, tile.keys, tile.stages, tile.keys_first, tile.prefetch, tile.pinned, *shape
+    )
 
 
 def split_query(call: SparseAttentionCall, tiling: Tiling) -> tuple[Tensor, Tensor]:
@@ -147,7 +148,15 @@ def _plan(call: SparseAttentionCall, source: Source, device: Device) -> Plan:
     def launch_tiled(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
         grid = (rows * head_blocks, shares)
         lists = strided(source.new_lists(*grid))
-        return Launch(tiled_kernel, grid, (*parts, lists, *shared), (codec_of(cache, chip, words=True), tiling), tile.warps, tile.stages, min(2048 // (tile.programs * tile.warps) // 8 * 8, 255))
+        return Launch(
+            tiled_kernel,
+            grid,
+            (*parts, lists, *shared),
+            (codec_of(cache, chip, words=True), tiling),
+            tile.warps,
+            tile.stages,
+            min(2048 // (tile.programs * tile.warps) // 8 * 8, 255),
+        )
 
     return Plan(head_blocks, tile.programs * device.multiprocessors, True, launch_tiled)
 

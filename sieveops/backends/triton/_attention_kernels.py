@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton._batch_view import BatchView, Paging, Sight, locate, sight_of, slots_of, tokens_at
+from sieveops.backends.triton._batch_view import BatchView, Paging, Sight, Tokens, locate, sight_of, slots_of, tokens_at
 from sieveops.backends.triton._cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows, records
 from sieveops.backends.triton._language import MINUS_INFINITY, blocks, convert, dot, narrow, span
 from sieveops.backends.triton._launch import Aligned, Strided
@@ -39,6 +39,7 @@ class Tiling:
     dtype: Any
     heads: int
     keys: int
+    stages: int
     keys_first: bool
     prefetch: bool
     pinned: bool
@@ -62,33 +63,46 @@ def _list_slots(
 
 
 @triton.jit
-def _read_slots(slots: tl.tensor, size: tl.tensor, first: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def _read_slots(slots: tl.tensor, size: tl.tensor, entries: tl.tensor) -> tl.tensor:
     """Past its end the list repeats its last slot, so that no load of a key needs a mask."""
-    return tl.load(slots + tl.minimum(first + tl.arange(0, KEYS), size - 1))
+    return tl.load(slots + tl.minimum(entries, size - 1))
 
 
 @triton.jit
-def _fetch(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
-    tokens = tokens_at(cache.paging, slots, tl.full(slots.shape, 1, tl.int1))
-    fetched = (fetch_latent(cache, tokens, 0, TILING.front, TILING.padded, CODEC),)
-    if TILING.tail and CODEC.rope is not None:
-        fetched = (fetched[0], load_rope(cache, tokens, tl.arange(0, TAIL), tl.arange(0, TAIL) < TILING.tail, CODEC))
-    elif TILING.tail:
-        fetched = (fetched[0], fetch_latent(cache, tokens, TILING.front, TILING.front + TILING.tail, TAIL, CODEC))
-    return fetched
+def _listed_tokens(cache: CacheView, slots: tl.tensor) -> Tokens:
+    return tokens_at(cache.paging, slots, tl.full(slots.shape, 1, tl.int1))
 
 
 @triton.jit
-def _decode(fetched: tl.tuple, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
-    """The keys' front and tail. Without a tail, the front stands in for it."""
-    front = dequantize(fetched[0], TILING.dtype, TILING.padded, CODEC)
+def _load_front(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    fetched = fetch_latent(cache, _listed_tokens(cache, slots), 0, TILING.front, TILING.padded, CODEC)
+    front = dequantize(fetched, TILING.dtype, TILING.padded, CODEC)
+    if TILING.pinned and CODEC.scale is not None:
+        # Triton would otherwise move the stored bytes to both products' layouts, and decode them twice.
+        front = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [front], TILING.dtype, is_pure=False, pack=2)
+    return front
+
+
+@triton.jit
+def _load_tail(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    tokens, columns = _listed_tokens(cache, slots), tl.arange(0, TAIL)
     if not TILING.tail:
-        tail = front
+        tail = 0
     elif CODEC.rope is not None:
-        tail = convert(fetched[1], TILING.dtype)
+        tail = convert(load_rope(cache, tokens, columns, columns < TILING.tail, CODEC), TILING.dtype)
     else:
-        tail = dequantize(fetched[1], TILING.dtype, TAIL, CODEC)
-    return front, tail
+        fetched = fetch_latent(cache, tokens, TILING.front, TILING.front + TILING.tail, TAIL, CODEC)
+        tail = dequantize(fetched, TILING.dtype, TAIL, CODEC)
+    return tail
+
+
+@triton.jit
+def _prefetch(cache: CacheView, slots: tl.tensor, size: tl.tensor, first: tl.tensor, TILING: tl.constexpr) -> None:
+    """Asks L2 for eight evenly spaced pieces of each key of a tile."""
+    pieces = tl.arange(0, 8 * TILING.keys)
+    tokens = _listed_tokens(cache, _read_slots(slots, size, first + pieces // 8))
+    pointers = records(cache.latent, tokens.pages, tokens.offsets) + pieces % 8 * (TILING.front - 1) // 7
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -143,23 +157,15 @@ def attend(
     for run in span(0, blocks(end - begin, LISTED // KEYS)):
         size = _list_slots(picks, sight, cache.paging, row, begin * KEYS + run * LISTED, stop, slots)
         if size > 0:
-            upcoming = _read_slots(slots, size, 0, KEYS)
-            if TILING.prefetch:
-                fetched, upcoming = _fetch(cache, upcoming, CODEC, TILING), _read_slots(slots, size, KEYS, KEYS)
-            for first in span(0, size, KEYS):
+            # Triton's pipeline brings the fronts. Tails come a tile ahead in registers, which spares it their buffers.
+            upcoming = _read_slots(slots, size, tl.arange(0, KEYS))
+            tail = _load_tail(cache, upcoming, CODEC, TILING)
+            # Hoisted out of the loop, the matrix descriptors would take the registers that the sums need.
+            for first in span(0, size, KEYS, num_stages=TILING.stages, disable_licm=True):
+                front = _load_front(cache, upcoming, CODEC, TILING)
+                upcoming = _read_slots(slots, size, first + KEYS + tl.arange(0, KEYS))
                 if TILING.prefetch:
-                    front, tail = _decode(fetched, CODEC, TILING)
-                    fetched = _fetch(cache, upcoming, CODEC, TILING)
-                    upcoming = _read_slots(slots, size, first + 2 * KEYS, KEYS)
-                else:
-                    front, tail = _decode(_fetch(cache, upcoming, CODEC, TILING), CODEC, TILING)
-                    upcoming = _read_slots(slots, size, first + KEYS, KEYS)
-                    if TILING.pinned:
-                        lines = tl.arange(0, KEYS * 8)
-                        ahead = tl.load(slots + tl.minimum(first + TILING.pinned * KEYS + lines // 8, size - 1))
-                        tokens = tokens_at(cache.paging, ahead, ahead >= 0)
-                        pointers = records(cache.latent, tokens.pages, tokens.offsets) + tl.minimum(lines % 8 * 96, 652)
-                        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+                    _prefetch(cache, slots, size, first + KEYS, TILING)
 
                 # A branch hides that this product feeds another. Triton would give each warpgroup all of it to do.
                 weights = tl.zeros((KEYS, HEADS) if KEYS_FIRST else (HEADS, KEYS), TILING.dtype)
@@ -174,6 +180,7 @@ def attend(
                 front_sum = _accumulate(front_sum, decay, weights, front, KEYS_FIRST)
                 if TAIL_IS_VALUE:
                     tail_sum = _accumulate(tail_sum, decay, weights, tail, KEYS_FIRST)
+                tail = _load_tail(cache, upcoming, CODEC, TILING)
 
     if KEYS_FIRST:
         front_sum, tail_sum = tl.trans(front_sum), tl.trans(tail_sum)

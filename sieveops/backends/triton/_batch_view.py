@@ -147,3 +147,19 @@ def locate(sight: Sight, paging: Paging, positions: tl.tensor) -> Tokens:
     pages, offsets, inside = tokens_at(paging, entries, (positions >= 0) & (positions < sight.length) & (entries >= 0))
     pages = tl.where(sight.has_table, tl.load(sight.table + pages, only_if(sight.has_table, inside), other=0), pages)
     return Tokens(pages, offsets, inside & (pages >= 0) & (pages < paging.num_pages))
+
+
+@triton.jit
+def locate_tile(sight: Sight, paging: Paging, first: tl.tensor, KEYS: tl.constexpr, RUN: tl.constexpr) -> Tokens:
+    """`locate` for the positions from `first`. Where each `RUN` of them lies in one page, it takes one look-up."""
+    steps = tl.arange(0, KEYS)
+    if RUN == 1:
+        tokens = locate(sight, paging, first + steps)
+    else:
+        pages, offsets, seen = tl.zeros_like(steps), tl.zeros_like(steps), steps < 0
+        for start in tl.static_range(0, KEYS, RUN):
+            run, inside = locate(sight, paging, first + start), steps >= start
+            pages, offsets = tl.where(inside, run.pages, pages), tl.where(inside, run.offsets, offsets)
+            seen = tl.where(inside, run.seen, seen)
+        tokens = Tokens(pages, offsets + steps % RUN, seen & (steps < sight.length - first))
+    return tokens

@@ -83,7 +83,7 @@ def load_stored(
     elif PARTS == 1:
         stored = tl.load(pointers + columns.to(tl.int64) * field.step, mask, other=0).to(STORED, bitcast=True)
     else:
-        bits = 0
+        bits: tl.tensor = 0
         for part in tl.static_range(PARTS):
             byte = tl.load(pointers + (columns.to(tl.int64) * PARTS + part) * field.step, mask, other=0)
             bits = bits | (byte.to(tl.int32) << (8 * part))
@@ -124,9 +124,9 @@ def fetch_latent(
     Scaled values come in halves, down to runs of one scale. A thread then holds the same few tokens in every run, and
     needs few addresses.
     """
-    if CODEC.scale is not None and WIDTH > (CODEC.group or _LONGEST_RUN):
+    if CODEC.scale is not None and (CODEC.group or _LONGEST_RUN) < WIDTH:
         left = fetch_latent(cache, tokens, start, stop, WIDTH // 2, CODEC)
-        fetched = (left, fetch_latent(cache, tokens, start + WIDTH // 2, stop, WIDTH // 2, CODEC))
+        fetched: tl.tuple = (left, fetch_latent(cache, tokens, start + WIDTH // 2, stop, WIDTH // 2, CODEC))
     else:
         pointers = records(cache.latent, tokens.pages, tokens.offsets)[:, None]
         if CODEC.words:
@@ -148,7 +148,7 @@ def dequantize(fetched: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, CODE
     """`[tokens, WIDTH]` values, rounded to a float type."""
     if CODEC.scale is None:
         rows = convert(fetched[0], DTYPE)
-    elif WIDTH > (CODEC.group or _LONGEST_RUN):
+    elif (CODEC.group or _LONGEST_RUN) < WIDTH:
         left, right = dequantize(fetched[0], DTYPE, WIDTH // 2, CODEC), dequantize(fetched[1], DTYPE, WIDTH // 2, CODEC)
         rows = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], WIDTH)
     else:

@@ -9,6 +9,7 @@ class LogitsTile(NamedTuple):
     stages: int
     programs: int  # how many to launch for each multiprocessor
     group_heads: int = 256  # of all the rows that share a tile of keys, in 8 bits; half as many in 16
+    registers: int | None = None
 
 
 class AttentionTile(NamedTuple):
@@ -18,8 +19,8 @@ class AttentionTile(NamedTuple):
     stages: int
     programs: int  # how many fit a multiprocessor at once
     keys_first: bool = False  # whether keys and value columns, not heads, are the rows of the matrix products
-    prefetch: bool = False
-    pinned: bool = False
+    prefetch: bool = False  # whether to ask L2 for the next keys; NVIDIA only
+    pinned: bool = False  # whether to stop Triton from decoding keys once for each product; NVIDIA only
 
 
 class AttentionTiles(NamedTuple):
@@ -36,7 +37,7 @@ class GeneralTile(NamedTuple):
 
 
 class Chip(NamedTuple):
-    """`quantized` tiles serve caches that are decoded in registers, and `plain` ones those that already hold q's type."""
+    """`quantized` tiles serve caches that are decoded in registers, and `plain` ones caches of q's type."""
 
     name: str
     shared_bytes: int  # the most that one program may take
@@ -49,21 +50,45 @@ class Chip(NamedTuple):
     topk_warps: int = 16
 
 
-_SMALL = AttentionTiles(AttentionTile(16, 32, 4, 1, 1), AttentionTile(32, 32, 8, 1, 1))
-_LARGE = AttentionTiles(AttentionTile(16, 32, 4, 2, 2), AttentionTile(64, 64, 8, 1, 1))
-_AMD = AttentionTiles(AttentionTile(16, 16, 4, 1, 2), AttentionTile(16, 16, 4, 1, 2))
-_WHOLE = AttentionTiles(AttentionTile(16, 256, 4, 1, 1), AttentionTile(64, 256, 4, 1, 1))
+def _only(tile: AttentionTile) -> AttentionTiles:
+    return AttentionTiles(tile, tile)
 
-_SM89 = Chip("sm89", 101_376, True, LogitsTile(128, 4, 3, 16), _SMALL, _SMALL)
-_GFX942 = Chip("gfx942", 65_536, False, LogitsTile(128, 4, 2, 16), _AMD, _AMD, fp32_precision="ieee", topk_warps=8)
+
+# With `mma.sync`, Triton repeats the first product in several warps unless each gets 8 keys and there are fewer heads.
+_FEW_HEADS = AttentionTile(heads=16, keys=32, warps=4, stages=3, programs=2, pinned=True)
+_MANY_HEADS = AttentionTile(heads=64, keys=64, warps=8, stages=3, programs=1)
+_LOGITS = LogitsTile(keys=128, warps=4, stages=2, programs=16)
+
+_SM80 = Chip(
+    "sm80",
+    166_912,
+    False,
+    _LOGITS,
+    AttentionTiles(_FEW_HEADS._replace(stages=2), AttentionTile(32, 64, 8, 2, 1, pinned=True)),
+    AttentionTiles(_FEW_HEADS._replace(stages=2), AttentionTile(32, 64, 8, 2, 1)),
+)
+_SMALL = _only(_FEW_HEADS._replace(programs=1))
+_SM89 = Chip("sm89", 101_376, True, _LOGITS, _SMALL, _SMALL)
+_SM90 = Chip(
+    "sm90",
+    232_448,
+    True,
+    _LOGITS,
+    AttentionTiles(_FEW_HEADS, _MANY_HEADS),
+    AttentionTiles(_FEW_HEADS, _MANY_HEADS._replace(stages=2)),
+)
+# Triton 3.9 fails to pipeline this loop around tcgen05's products.
+_UNPIPELINED = AttentionTiles(_FEW_HEADS, _MANY_HEADS._replace(stages=1, prefetch=True))
+_AMD = _only(AttentionTile(heads=16, keys=32, warps=4, stages=1, programs=1))
+_GFX942 = Chip("gfx942", 65_536, False, _LOGITS, _AMD, _AMD, fp32_precision="ieee", topk_warps=8)
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        _SM89._replace(name="sm80", shared_bytes=166_912, has_e4m3=False),
+        _SM80,
         _SM89,
-        Chip("sm90", 232_448, True, LogitsTile(128, 4, 3, 16), _LARGE, _LARGE),
-        Chip("sm100", 232_448, True, LogitsTile(128, 4, 3, 16), _LARGE, _LARGE),
+        _SM90,
+        _SM90._replace(name="sm100", quantized=_UNPIPELINED, plain=_UNPIPELINED),
         _SM89._replace(name="sm120"),
         _GFX942,
         _GFX942._replace(name="gfx950", shared_bytes=163_840, has_e4m3=True),
@@ -71,6 +96,7 @@ CHIPS = {
 }
 
 # The interpreter pays for each operation, not for each element.
+_WHOLE = AttentionTiles(AttentionTile(16, 256, 4, 1, 1), AttentionTile(64, 256, 4, 1, 1))
 INTERPRETER = Chip("interpreter", 0, False, LogitsTile(1024, 4, 1, 1), _WHOLE, _WHOLE, GeneralTile(256, 512, 512))
 
 OLDEST_CAPABILITY = 80

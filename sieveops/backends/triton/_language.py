@@ -33,7 +33,7 @@ DTYPES = {
 }
 
 
-def _interpreted_span(start: Any, stop: Any, step: Any = 1, num_stages: int | None = None) -> Iterator[Any]:
+def _interpreted_span(start: Any, stop: Any, step: Any = 1, **hints: Any) -> Iterator[Any]:
     """Triton 3.6's interpreter cannot loop to a run-time bound under numpy 2.4."""
     index = tl.full((), 0, tl.int32) + start
     while index < stop:

@@ -103,7 +103,7 @@ class Launch(NamedTuple):
         constants = dict(zip(names[count:], self.constants, strict=True))
         source = ASTSource(self.kernel, dict(zip(names, types, strict=True)), constants, dict(_hints(self.arguments)))
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-        return triton.compile(source, target, options)
+        return triton.compile(source, target, {**options, "enable_fp_fusion": True})
 
 
 class Device:

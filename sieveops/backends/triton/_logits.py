@@ -20,6 +20,7 @@ from sieveops.dispatch import IndexerLogitsCall, IndexerTopkCall
 MINUS_INFINITY_BITS = 0xFF800000 - (1 << 32)
 _MIN_TILED_HEADS, _MAX_TILED_HEADS = 32, 128
 _MAX_GROUP = 4
+_RUN = 64
 _MAX_GRID_Y = 65535
 _LINE = 32  # logits in a cache line
 
@@ -42,7 +43,9 @@ def fill_logits(call: IndexerLogitsCall, device: Device, scorer: Scorer) -> None
     scorer(call, device, slice(0, rows), view_batch(call.batch, call.cache, rows), logits)
 
 
-def scored_runs(call: IndexerTopkCall, device: Device, scorer: Scorer, unseen_bits: int) -> Iterator[tuple[slice, Tensor]]:
+def scored_runs(
+    call: IndexerTopkCall, device: Device, scorer: Scorer, unseen_bits: int
+) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows that fit the workspace, each with its logits, which the next run's overwrite."""
     num_rows, heads, dim = call.q.shape
     batch = view_batch(call.batch, call.cache, num_rows)
@@ -57,11 +60,14 @@ def scored_runs(call: IndexerTopkCall, device: Device, scorer: Scorer, unseen_bi
         yield rows, scores
 
 
-def scoring_for(q: Tensor, batch: BatchView, operand: torch.dtype, keys: int, tile: LogitsTile) -> Scoring:
+def scoring_for(
+    q: Tensor, page_size: int, batch: BatchView, operand: torch.dtype, keys: int, tile: LogitsTile
+) -> Scoring:
     heads = max(triton.next_power_of_2(q.shape[1]), _MIN_TILED_HEADS)
     is_decode = batch.has_table and not batch.search_steps and batch.rows_each == 1
     rows = 1 if is_decode else max(min(tile.group_heads // (heads * operand.itemsize), _MAX_GROUP), 1)
-    return Scoring(DTYPES[q.dtype], DTYPES[operand], heads, q.shape[2], rows, keys, tile.stages)
+    run = _RUN if batch.has_table and page_size % _RUN == 0 else 1
+    return Scoring(DTYPES[q.dtype], DTYPES[operand], heads, q.shape[2], rows, keys, run, tile.stages)
 
 
 def size_groups(batch: BatchView, scoring: Scoring) -> int:
@@ -73,9 +79,9 @@ def size_groups(batch: BatchView, scoring: Scoring) -> int:
 
 
 def count_shares(groups: int, batch: BatchView, logits: Logits, keys: int, programs: int) -> int:
-    """Into how many shares to cut each group's keys, for about `programs` in all."""
+    """Into how many shares to cut each group's keys, for at most `programs` in all."""
     tiles = triton.cdiv(max(batch.limit, logits.clean_width), keys)
-    return max(min(triton.cdiv(programs, groups), tiles, _MAX_GRID_Y), 1)
+    return max(min(programs // groups, tiles, _MAX_GRID_Y), 1)
 
 
 def score(
@@ -88,12 +94,12 @@ def score(
     if operand and dim in INDEX_DIMS and heads <= _MAX_TILED_HEADS:
         # Alignment must not choose between the kernels, which round differently.
         keys = view_cache(cache, vectorized=cache._alignment == VECTOR_ALIGNMENT)
-        scoring = scoring_for(q, batch, operand, max(tile.keys // operand.itemsize, 64), tile)
+        scoring = scoring_for(q, cache.page_size, batch, operand, max(tile.keys // operand.itemsize, 64), tile)
         group_rows = size_groups(batch, scoring)
         groups = triton.cdiv(count, group_rows)
         grid = (groups, count_shares(groups, batch, logits, scoring.keys, programs))
         arguments = (Queries(aligned(realigned(q)), weights, heads, count), keys, batch, logits, group_rows)
-        device.run(Launch(tiled_kernel, grid, arguments, (codec, scoring), tile.warps, tile.stages))
+        device.run(Launch(tiled_kernel, grid, arguments, (codec, scoring), tile.warps, tile.stages, tile.registers))
     else:
         step = 4 * chip.general.keys
         grid = (count, count_shares(count, batch, logits, step, programs))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton._batch_view import BatchView, Sight, Tokens, locate, sight_of
+from sieveops.backends.triton._batch_view import BatchView, Sight, Tokens, locate, locate_tile, sight_of
 from sieveops.backends.triton._cache_view import (
     CacheView,
     dequantize,
@@ -51,6 +51,7 @@ class Scoring:
     dim: int
     rows: int  # in a group
     keys: int
+    run: int  # how many of a tile's keys are known to share a page
     stages: int
 
 
@@ -169,7 +170,8 @@ def _score_run(
     """Scores the rows from `row` that share its keys, and returns their number."""
     ROWS: tl.constexpr = SCORING.rows
     leader = sight_of(batch, logits.first_row + row)
-    lengths, loaded = (leader.length,), (_load_query(queries, row, CODEC, SCORING),)
+    lengths: tl.tuple = (leader.length,)
+    loaded: tl.tuple = (_load_query(queries, row, CODEC, SCORING),)
     count, longest = tl.full((), 1, tl.int32), leader.length
     for step in tl.static_range(1, ROWS):
         follower = tl.minimum(row + step, stop - 1)
@@ -182,9 +184,9 @@ def _score_run(
 
     sight = Sight(longest, leader.start, leader.table, leader.has_table)
     begin, end = share_of(blocks(longest, SCORING.keys), share, shares)
-    for tile in span(begin, end, num_stages=SCORING.stages):
+    for tile in span(begin, end, num_stages=SCORING.stages, disable_licm=True):
         positions = tile * SCORING.keys + tl.arange(0, SCORING.keys)
-        tokens = locate(sight, cache.paging, positions)
+        tokens = locate_tile(sight, cache.paging, tile * SCORING.keys, SCORING.keys, SCORING.run)
         keys = FETCH(cache, descriptor, tokens, sight, tile * SCORING.keys, CODEC, SCORING)
         # A scale that covers its whole row is not negative, so it passes through the ReLU.
         scales = 1.0
@@ -222,7 +224,9 @@ def score_group(
     else:
         stop = tl.minimum(row + group_rows, queries.num_rows)
         while row < stop:
-            row += _score_run(queries, cache, descriptor, batch, logits, row, stop, share, shares, FETCH, CODEC, SCORING)
+            row += _score_run(
+                queries, cache, descriptor, batch, logits, row, stop, share, shares, FETCH, CODEC, SCORING
+            )
 
 
 @triton.jit

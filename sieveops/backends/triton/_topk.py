@@ -65,7 +65,7 @@ def shortlist_bytes(width: int, k: int) -> int:
 def pick(
     call: TopkCall | IndexerTopkCall, device: Device, scores: Tensor, rows: slice, windows: BatchView, worthless: int
 ) -> None:
-    """Fills `rows` of the call's results from `scores`, which holds just those. NaN and -inf get the key `worthless`."""
+    """Fills `rows` of the results from `scores`, which holds just those. NaN and -inf get the key `worthless`."""
     count, width = scores.shape
     shortlists = scores.new_empty((count, shortlist_bytes(width, call.k) // 4), dtype=torch.int32)
     out_scores = scores.new_empty((0, 0), dtype=torch.float32) if call.out_scores is None else call.out_scores

@@ -1,0 +1,28 @@
+"""`sparse_attention` on Blackwell: which calls it takes. The kernel is in `_attention_kernel`."""
+
+from collections.abc import Iterable
+
+from sieveops._formats import FORMATS
+from sieveops.backends.cuda._jit import KernelSpec
+from sieveops.backends.triton._shapes import MAX_FRONT, tiling_objections
+from sieveops.dispatch import Combination, SparseAttentionCall
+
+
+def objections(combination: Combination) -> list[str]:
+    assert combination.dtype is not None
+    reasons = [] if combination.dim >= MAX_FRONT else [f"needs rows of at least {MAX_FRONT}, got {combination.dim}"]
+    for cache in filter(None, (combination.cache, combination.extra_cache)):
+        layout = FORMATS[cache.format].layout(cache.dim)
+        reasons += tiling_objections(combination.dtype, layout, cache.alignment, combination.dim, combination.value_dim)
+    return list(dict.fromkeys(reasons))
+
+
+def variants() -> Iterable[KernelSpec]:
+    return ()
+
+
+def run(call: SparseAttentionCall) -> None:
+    from sieveops.backends.cuda.sm100._attention_kernel import sparse_attention
+    from sieveops.backends.triton._launch import device_for
+
+    sparse_attention(call, device_for(call.out.device))
