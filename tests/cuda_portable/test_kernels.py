@@ -101,7 +101,8 @@ def test_merge_partials_ignores_empty_parts_and_may_overwrite_one(dtype, parts, 
 @pytest.mark.parametrize("levels", [1, 7, 2**20])
 @pytest.mark.parametrize("spacing", [1, 29, None])
 @pytest.mark.parametrize(
-    ("parts", "width", "k"), [(1, 1, 3), (3, 7, 5), (500, 3, 999), (8, 2048, 2048), (5, 4001, 9000), (23, 2051, 4096)]
+    ("parts", "width", "k"),
+    [(1, 1, 3), (3, 7, 5), (500, 3, 999), (8, 2048, 2048), (5, 4001, 9000), (21, 2052, 4096), (23, 2048, 99)],
 )
 def test_merge_topk_with_ties_far_positions_and_more_than_shared_memory_holds(levels, spacing, parts, width, k):
     count = parts * width

@@ -18,7 +18,7 @@ _PARTIALS = {
 _TOPK_THREADS = 1024
 _STORAGE_BYTES = 49 << 10
 _MOST_KEPT_KEYS = 44 << 10  # what the rest of shared memory holds
-_TOPK = portable_spec("merge_topk", "4P6q6I", THREADS=_TOPK_THREADS, STORAGE_BYTES=_STORAGE_BYTES)
+_TOPK = portable_spec("merge_topk", "4P6q6Ii", THREADS=_TOPK_THREADS, STORAGE_BYTES=_STORAGE_BYTES)
 
 
 def _merge_partials(call: MergePartialsCall) -> None:
@@ -48,13 +48,15 @@ def _merge_topk(call: MergeTopkCall) -> None:
     positions, scores, out, out_scores = call.positions, call.scores, call.out, call.out_scores
     parts, rows, width = positions.shape
     kept, shift = min(-(-parts * width // 4) * 4, _MOST_KEPT_KEYS), 31 + (width - 1).bit_length()
+    strides = (*positions.stride()[:2], *scores.stride()[:2])
+    in_quads = not ((positions.data_ptr() | scores.data_ptr()) % 16 or any(each % 4 for each in (width, *strides)))
     load(_TOPK, positions.get_device()).launch(
         (rows, 1, 1),
         _TOPK_THREADS,
         _STORAGE_BYTES + 4 * kept,
         *(positions.data_ptr(), scores.data_ptr(), out.data_ptr(), out_scores.data_ptr()),
-        *(*positions.stride()[:2], *scores.stride()[:2], out.stride(0), out_scores.stride(0)),
-        *(parts * width, kept, width, -(-(1 << shift) // width) if width else 0, shift, call.k),
+        *(*strides, out.stride(0), out_scores.stride(0)),
+        *(parts * width, kept, width, -(-(1 << shift) // width) if width else 0, shift, call.k, in_quads),
     )
 
 

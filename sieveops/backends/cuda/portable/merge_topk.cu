@@ -9,7 +9,7 @@ constexpr int WARPS = THREADS / 32;
 constexpr int PER_THREAD = 4;
 constexpr u32 CELLS = PER_THREAD * THREADS;  // bins of a histogram, words of the bitmap, and picks ranked at once
 constexpr int CELL_BITS = 12, WORD_BITS = 5;
-constexpr int LOADS_AT_ONCE = 8;
+constexpr int LOADS_AT_ONCE = 4;
 constexpr u32 NONE = 0, HIGHEST_PRECEDENCE = 0x80000000u;
 static_assert(CELLS == 1 << CELL_BITS && WARPS == 32);
 
@@ -23,6 +23,7 @@ struct Params {
   u32 kept;   // how many keys fit in shared memory; a multiple of 4
   u32 width, width_multiplier, width_shift;  // index / width is index * multiplier >> shift
   u32 k;
+  int in_quads;  // whether each 4 candidates are adjacent and aligned to 16 bytes
 };
 
 struct Storage {
@@ -57,35 +58,48 @@ struct Row {
   const float* first_score = params.scores + blockIdx.x * params.score_row_stride;
 
   template <class Element>
-  INLINE Element load(const Element* row, i64 part_stride, u32 index) const {
+  INLINE const Element& at(const Element* row, i64 part_stride, u32 index) const {
     const u32 part = static_cast<u64>(index) * params.width_multiplier >> params.width_shift;
     return row[part * part_stride + (index - part * params.width)];
   }
-  INLINE int position(u32 index) const { return load(first_position, params.part_stride, index); }
-  INLINE float score(u32 index) const { return load(first_score, params.score_part_stride, index); }
+  INLINE const int& position(u32 index) const { return at(first_position, params.part_stride, index); }
+  INLINE const float& score(u32 index) const { return at(first_score, params.score_part_stride, index); }
 
   // Fills the kept keys, and the bounds in `storage`.
   INLINE void read() const {
     u32 below_lowest = NONE - 1, highest = NONE;
     int highest_position = 0;
+    const auto note = [&](int position, float score) {
+      const u32 key = key_of(position, score);
+      below_lowest = min(below_lowest, key - 1);
+      highest = max(highest, key);
+      highest_position = max(highest_position, position);
+      return key;
+    };
+    const u32 quads = params.in_quads ? params.count / 4 : 0;
 #pragma unroll 1
-    for (u32 first = threadIdx.x; first < max(params.count, params.kept); first += LOADS_AT_ONCE * THREADS) {
-      int positions[LOADS_AT_ONCE];
-      float scores[LOADS_AT_ONCE];
+    for (u32 first = threadIdx.x; first < quads; first += LOADS_AT_ONCE * THREADS) {
+      int4 positions[LOADS_AT_ONCE];
+      float4 scores[LOADS_AT_ONCE];
 #pragma unroll
       for (int i = 0; i < LOADS_AT_ONCE; ++i) {
-        const u32 index = min(first + i * THREADS, params.count - 1);  // no branch between the loads
-        positions[i] = position(index);
-        scores[i] = score(index);
+        const u32 index = 4 * min(first + i * THREADS, quads - 1);  // no branch between the loads
+        positions[i] = reinterpret_cast<const int4&>(position(index));
+        scores[i] = reinterpret_cast<const float4&>(score(index));
       }
 #pragma unroll
       for (int i = 0; i < LOADS_AT_ONCE; ++i) {
-        const u32 index = first + i * THREADS, key = index < params.count ? key_of(positions[i], scores[i]) : NONE;
-        if (index < params.kept) reinterpret_cast<u32*>(kept_keys())[index] = key;
-        below_lowest = min(below_lowest, key - 1);
-        highest = max(highest, key);
-        highest_position = max(highest_position, positions[i]);
+        const u32 quad = first + i * THREADS;
+        if (quad >= quads) break;
+        const uint4 keys = {note(positions[i].x, scores[i].x), note(positions[i].y, scores[i].y),
+                            note(positions[i].z, scores[i].z), note(positions[i].w, scores[i].w)};
+        if (quad < params.kept / 4) kept_keys()[quad] = keys;
       }
+    }
+#pragma unroll 1
+    for (u32 index = 4 * quads + threadIdx.x; index < max(params.count, params.kept); index += THREADS) {
+      const u32 key = index < params.count ? note(position(index), score(index)) : NONE;
+      if (index < params.kept) reinterpret_cast<u32*>(kept_keys())[index] = key;
     }
     atomicMin(&storage().below_lowest_key, below_lowest);
     atomicMax(&storage().highest_key, highest);
@@ -196,6 +210,22 @@ INLINE void rank_positions(const int (&positions)[PER_THREAD], u32 (&ranks)[PER_
   }
 }
 
+// Lists the kept keys from `lowest` up. A thread has at most 64 of them.
+INLINE void list_kept_from(u32 lowest, u32 quads) {
+  u64 picked = 0;
+#pragma unroll 1
+  for (u32 quad = threadIdx.x, bit = 0; quad < quads; quad += THREADS, bit += 4) {
+    const uint4 keys = kept_keys()[quad];
+    const u64 four = (keys.x >= lowest) | (keys.y >= lowest) << 1 | (keys.z >= lowest) << 2 | (keys.w >= lowest) << 3;
+    picked |= four << bit;
+  }
+#pragma unroll 1
+  for (u32 entry = sum_over_threads(__popcll(picked)).before; picked; picked &= picked - 1) {
+    const u32 bit = __ffsll(picked) - 1;
+    storage().listed[entry++] = 4 * (bit / 4 * THREADS + threadIdx.x) + bit % 4;
+  }
+}
+
 // Writes the `count` listed candidates in position order, from column `first`.
 INLINE void write_listed(const Row& row, u32 first, u32 count) {
   int positions[PER_THREAD];
@@ -248,16 +278,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) merge_topk(const __grid
     const u32 room = min(cutoff.count - written, CELLS);
     const bool is_batched = cutoff.count > CELLS;
     const u32 last = is_batched ? find_cutoff<true>(row, least_precedence, first, room, if_picked).lowest : NONE + 1;
-    if (threadIdx.x == 0) storage().num_listed = 0;
+    const bool is_rare = is_batched || cutoff.ties || params.count > params.kept;
+    if (threadIdx.x == 0) storage().num_listed = is_rare ? 0 : room;
     __syncthreads();
-    const auto list_if = [&](bool is_picked, u32 index) {
-      const u32 entry = is_picked ? atomicAdd(&storage().num_listed, 1) : room;
-      if (entry < room) storage().listed[entry] = index;  // more picks come only if positions repeat
-    };
-    if (is_batched || cutoff.ties) {
-      row.for_each<true>([&](u32 key, u32 index) { list_if(if_picked(key, index) - last <= first - last, index); });
+    if (is_rare) {
+      row.for_each<true>([&](u32 key, u32 index) {
+        const u32 entry = if_picked(key, index) - last <= first - last ? atomicAdd(&storage().num_listed, 1) : room;
+        if (entry < room) storage().listed[entry] = index;  // more picks come only if positions repeat
+      });
     } else {
-      row.for_each<false>([&](u32 key, u32 index) { list_if(key >= cutoff.lowest, index); });
+      list_kept_from(cutoff.lowest, params.kept / 4);
     }
     __syncthreads();
     write_listed(row, written, min(storage().num_listed, room));
