@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sieveops._formats import E4M3
 from sieveops.backends.triton._chips import INTERPRETER, Chip, chip_for
+from sieveops.backends.triton._disk_cache import despite_cache
 from sieveops.backends.triton._language import INTERPRETED
 from sieveops.backends.triton._shapes import VECTOR_ALIGNMENT
 from sieveops.dispatch._hardware import probe
@@ -122,7 +123,8 @@ class Device:
         compiled[(*launch.grid, 1, 1)](*launch.arguments, *launch.constants)
 
     def compile(self, launch: Launch) -> Any:
-        return launch.compile()
+        # Asking for a grid makes Triton build the launcher, which it keeps in its cache too.
+        return despite_cache(launch.compile, load=lambda compiled: compiled[1, 1, 1])
 
 
 class _Interpreter(Device):
