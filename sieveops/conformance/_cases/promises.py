@@ -9,7 +9,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
+from sieveops._batch import Batch
+from sieveops._cache import PagedCache
 from sieveops.conformance import _builders as build
 from sieveops.conformance._buffers import SAME_STRIDES, STYLES
 from sieveops.conformance._case import FULL, QUICK, SMALL, Cases
@@ -213,38 +216,56 @@ def _watch_compilers() -> Iterator[list[str]]:
         yield loaded
 
 
-def _no_recompilation(t: Trial, builder: Callable[[Trial, int, int], Call]) -> None:
+def _no_recompilation(t: Trial, builder: Builder) -> None:
     """The warm-up takes powers of two, and one more, for the batch size and the length."""
-    for rows in (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64):
-        for length in (64, 513, 1024, 2049, 4096, 8193, 16384):
-            t.launch(t.move(builder(t, rows, length)))
+    largest = t.move(builder(t))
+    for rows in (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, _MOST_ROWS):
+        for length in (64, 513, 1024, 2049, 4096, 8193, _LONGEST):
+            t.launch(t.admit(_cut_down(largest, rows, length)))
     for _ in range(50):
-        placed = t.move(builder(t, t.random.randint(1, 64), t.random.randint(64, 16384)))
+        placed = t.admit(_cut_down(largest, t.random.randint(1, _MOST_ROWS), t.random.randint(64, _LONGEST)))
         with _watch_compilers() as loaded:
             t.launch(placed)
         if loaded:
             raise Mismatch(f"a new shape made {loaded[0]} load a kernel after the warm-up")
 
 
-def _resized(builder: Builder, **params: Any) -> Callable[[Trial, int, int], Call]:
-    return lambda t, rows, length: builder(
-        t, lengths=uneven(rows, 64), capacity=length, spare_pages=length // 64 + 1, **params
-    )
+def _cut_down(call: Call, rows: int, length: int) -> Call:
+    """A call of `_LARGEST` with fewer rows, a narrower table or scores, and a smaller cache."""
+    op, pages = call.op.__name__, -(-length // 64)
+    count = rows + pages if op in ("store", "gather") else rows
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, PagedCache):
+            return PagedCache(value.format, *(plane[: rows + pages] for plane in value.planes))
+        if isinstance(value, Batch) and value.block_table is not None:
+            return Batch.causal(value.lengths[:rows], value.block_table[:rows, :pages].contiguous())
+        if not isinstance(value, Tensor):
+            return value
+        if op == "topk" and value.dim() == 2:
+            value = value[:, :length]
+        return value.narrow(1 if op.startswith("merge") else 0, 0, count).contiguous()
+
+    changes = {name: cut(value) for name, value in call.arguments.items()}
+    return call.but(**changes | ({"plain_topk": False} if op == "sparse_attention" else {}))
 
 
-_RESIZED: dict[str, Callable[[Trial, int, int], Call]] = {
-    "store": lambda t, rows, length: build.store(t, count=rows + length // 64),
-    "gather": lambda t, rows, length: build.gather(t, shape=(rows + length // 64,)),
-    "quantize_query": lambda t, rows, _: build.quantize_query(t, rows),
-    "indexer_logits": _resized(build.indexer_logits),
-    "topk": lambda t, rows, length: build.topk(t, rows, length, 2048, lengths="uneven"),
-    "indexer_topk": _resized(build.indexer_topk),
-    "sparse_attention": _resized(build.sparse_attention, heads=64, k=2048),
-    "merge_partials": lambda t, rows, _: build.merge_partials(t, rows=rows),
-    "merge_topk": lambda t, rows, _: build.merge_topk(t, rows=rows),
-    "to_slots": _resized(build.to_slots),
-    "window_indices": lambda t, rows, _: build.window_indices(t, rows),
-    "localize": lambda t, rows, _: build.localize(t, rows),
+_MOST_ROWS, _LONGEST = 64, 16384
+_MOST_TOKENS = _MOST_ROWS + _LONGEST // 64
+_WIDE: dict[str, Any] = {"lengths": uneven(_MOST_ROWS, 64), "capacity": _LONGEST, "spare_pages": _LONGEST // 64}
+_LARGEST: dict[str, Builder] = {
+    "store": partial(build.store, count=_MOST_TOKENS, page_size=1),
+    "gather": partial(build.gather, shape=(_MOST_TOKENS,), page_size=1),
+    "quantize_query": partial(build.quantize_query, rows=_MOST_ROWS),
+    "indexer_logits": partial(build.indexer_logits, **_WIDE),
+    "topk": partial(build.topk, rows=_MOST_ROWS, width=_LONGEST, k=2048, lengths="uneven"),
+    "indexer_topk": partial(build.indexer_topk, **_WIDE),
+    "sparse_attention": partial(build.sparse_attention, heads=64, k=2048, **_WIDE),
+    "merge_partials": partial(build.merge_partials, rows=_MOST_ROWS),
+    "merge_topk": partial(build.merge_topk, rows=_MOST_ROWS),
+    "to_slots": partial(build.to_slots, **_WIDE),
+    "window_indices": partial(build.window_indices, rows=_MOST_ROWS),
+    "localize": partial(build.localize, rows=_MOST_ROWS),
 }
 
 for op, cases in _BY_OP.items():
@@ -252,7 +273,7 @@ for op, cases in _BY_OP.items():
         size = SMALL if style in ("padded", "misaligned") else QUICK
         cases.add(f"layout/{style}", size, _layout, builder=_TINY[op], style=style)
     cases.add("promise/torch_compile", FULL, _traced, builder=_TINY[op])
-    cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, is_heavy=True, builder=_RESIZED[op])
+    cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, builder=_LARGEST[op])
 
 for key, builder in _SERVING.items():
     op, _, variant = key.partition("/")
