@@ -11,6 +11,7 @@ from torch import Tensor
 
 import sieveops as so
 from sieveops import _checks as check
+from sieveops.compat._pages import wrap_pages
 from sieveops.compat._shared import check_shape, not_covered
 from sieveops.dispatch._fused_steps import ShiftLogitsCall, fused_step
 
@@ -89,7 +90,7 @@ def fp8_fp4_mqa_logits(
         raise TypeError(f"kv must be a pair (keys, scales), got {type(kv).__name__}")
     num_keys, _ = check_shape("kv[0]", kv[0], "S", dim)
     check.tensor("kv[1]", kv[1], None, (torch.float32,))
-    cache = so.PagedCache("fp8_index_split", *kv)
+    cache = wrap_pages("fp8_index_split", *kv)
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
     check.shaped("cu_seq_len_k_start", starts, (rows,), check.INDICES, values.device)
     check.shaped("cu_seq_len_k_end", ends, (rows,), check.INDICES, values.device)
@@ -161,7 +162,7 @@ def fp8_fp4_paged_mqa_logits(
     else:
         check_shape("context_lens", context_lens, requests, rows_each)
         batch = so.Batch(context_lens.flatten(), block_table, max_length=width)
-    cache = so.PagedCache("fp8_index", kv_cache)
+    cache = wrap_pages("fp8_index", kv_cache)
     return _score(values.flatten(0, 1), weights, cache, batch, clean_logits, logits_dtype)
 
 

@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -107,6 +108,18 @@ def test_prefill(device, dim):
     alone, *statistics = flash_mla.flash_mla_sparse_fwd(*arguments, return_log2_lse=False)
     compare.attention(alone, want)
     assert statistics == [None, None]
+
+
+def test_a_cache_is_read_anew_in_each_call_and_not_kept_alive(device):
+    q, indices = torch.zeros(1, 1, 2, 576).bfloat16(), torch.ones(1, 1, 1).int()
+    for value in range(3):
+        pool = torch.full((2, 3, 4, 1, 576), 9.0).bfloat16()
+        for layer in (0, 1, 0):
+            pool[:, layer] = value + layer
+            assert (decode(flash_mla, q, pool[:, layer], indices)[0] == value + layer).all()
+        memory = weakref.ref(pool.untyped_storage())
+        del pool
+        assert memory() is None
 
 
 def test_it_compiles_whole():
