@@ -119,7 +119,7 @@ class Backend:
     """A way to run ops. Give it one method per op, named after the op, that fills the results in its `call`.
 
     Attributes:
-        name: lower case, with underscores.
+        name: one word, by which overrides choose it.
         family: a name that selects this backend together with its relatives, such as "cuda".
         features: the optional arguments that it understands. Dispatch declines it for any other.
         verification: how far it has been checked, for `sieveops info`.

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from sieveops.dispatch._interface import OPS
-from sieveops.dispatch._registry import backends
+from sieveops.dispatch._registry import backends, plain_name
 
 AUTO = "auto"
 _VARIABLE = "SIEVEOPS_BACKEND"
@@ -69,9 +69,10 @@ def parse(value: str, source: str) -> tuple[tuple[str, ...], ...]:
     if not isinstance(value, str):
         raise TypeError(f"{source} must be a backend's name or a comma-separated list, got {type(value).__name__}")
     known = backends()
+    aliases = {name: (plain_name(name), plain_name(backend.family or "")) for name, backend in known.items()}
     groups = []
-    for word in filter(None, "".join(value.lower().replace("-", "_").split()).split(",")):
-        group = (word,) if word == AUTO else tuple(name for name in known if word in (name, known[name].family))
+    for word in filter(None, plain_name(value).split(",")):
+        group = (word,) if word == AUTO else tuple(name for name in known if word in aliases[name])
         if not group:
             families = sorted({backend.family for backend in known.values() if backend.family})
             raise ValueError(

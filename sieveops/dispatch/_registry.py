@@ -54,6 +54,11 @@ def backends() -> dict[str, Backend]:
         return dict(_found)
 
 
+def plain_name(text: str) -> str:
+    """Case, spaces and `-` for `_` do not matter in a name."""
+    return "".join(text.lower().replace("-", "_").split())
+
+
 def _forget() -> None:
     global _found
     _found = None
@@ -92,9 +97,9 @@ def _collect() -> dict[str, Backend]:
 def _check_backend(backend: Backend, found: dict[str, Backend]) -> None:
     if not isinstance(backend, Backend):
         raise TypeError(f"sieveops_backends must return Backend instances, got {backend!r}")
-    if not re.fullmatch(r"[a-z0-9_.]+", backend.name) or backend.name == "auto":
-        raise ValueError(f"a backend's name must be lower case with underscores, and not 'auto'; got {backend.name!r}")
-    if backend.name in found:
+    if not re.fullmatch(r"[\w.-]+", backend.name) or plain_name(backend.name) == "auto":
+        raise ValueError(f"a backend's name must be one word other than 'auto', got {backend.name!r}")
+    if plain_name(backend.name) in map(plain_name, found):
         raise ValueError(f"the backend name {backend.name!r} is taken")
 
 

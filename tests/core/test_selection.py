@@ -80,6 +80,11 @@ def test_names_families_and_lists(add_backend, runner, value, chosen):
     assert runner(backend=value) == chosen
 
 
+def test_a_plugins_name_is_matched_by_the_same_rules(add_backend):
+    add_backend("My-Chip")
+    assert so.explain(so.topk, SCORES, 1, backend="my_chip").backend == "My-Chip"
+
+
 def test_unknown_names(env):
     with pytest.raises(ValueError, match=r"unknown backend 'cudda'; known: .*torch"):
         so.topk(SCORES, 1, backend="cudda")
