@@ -102,11 +102,35 @@ def test_bits_do_not_depend_on_the_batch(heads):
     assert torch.equal(together, apart)
 
 
-@pytest.mark.parametrize(("requests", "rows_each", "longest"), [(70000, 1, 64), (700, 2, 5000), (3, 300, 9000)])
+@pytest.mark.parametrize(
+    ("requests", "rows_each", "longest"), [(70000, 1, 64), (700, 2, 5000), (3, 300, 9000), (256, 2, 20000)]
+)
 def test_shares_that_span_many_tiles_and_segments(requests, rows_each, longest):
     cache = filled(200)
     lengths = torch.randint(-longest // 4, longest + 1, (requests * rows_each,), dtype=torch.int32, device="cuda")
     checked(*queries(len(lengths), 20), cache, so.Batch(lengths, table_for(cache, requests, longest)))
+
+
+@pytest.mark.parametrize("changed", ["lengths", "table", "bounds"])
+def test_inputs_that_the_previous_kernel_is_still_writing(changed):
+    """The decode kernel plans before `topk`, which writes one of its inputs here, has finished."""
+    cache, (q, weights), width = filled(200), queries(8), 1 << 17
+    inputs = {"lengths": ints([9000, 70, 0, 4000]), "table": table_for(cache, 4, 9000), "bounds": ints([0, 1, 4, 6, 8])}
+    batch = so.Batch.causal(inputs["lengths"], inputs["table"], cu_seqlens_q=inputs["bounds"])
+    cells = inputs[changed].view(-1, 1)
+    scores = torch.zeros(len(cells), width, device="cuda").scatter_(1, cells.long(), 1.0)
+    want = checked(q, weights, cache, batch)
+
+    graph = torch.cuda.CUDAGraph()
+    so.topk(scores, 1, backend=BACKEND)
+    with torch.cuda.graph(graph):
+        so.topk(scores, 1, out=cells, backend=BACKEND)
+        got = so.indexer_logits(q, weights, cache, batch, backend=BACKEND)
+    for stale in (0, 3, 2**31 - 1):
+        cells.fill_(stale)
+        got.fill_(torch.nan)
+        graph.replay()
+        assert torch.equal(got, want)
 
 
 def test_unaligned_queries_and_strided_pages():

@@ -1,14 +1,16 @@
 """`indexer_topk` as two chained launches for each run of rows that fits the workspace."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 from sieveops.backends.cuda import topk
-from sieveops.backends.cuda._batch_view import batch_view
+from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
 from sieveops.backends.cuda._jit import KernelSpec
 from sieveops.backends.cuda.sm90 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
+from sieveops.dispatch._prepared import Prepared
 
 _ROW_ALIGNMENT = 32  # logits a cache line
 
@@ -22,25 +24,31 @@ def variants() -> Iterator[KernelSpec]:
     yield from topk.TOPK_OPS["topk"].variants()
 
 
-def run(call: IndexerTopkCall) -> None:
-    q, out, scores, k = logits.aligned_queries(call.q), call.out, call.out_scores, call.k
-    rows = q.shape[0]
-    view = batch_view(call.batch, call.cache, rows)
+@Prepared
+def run(call: IndexerTopkCall) -> Callable[[IndexerTopkCall], None]:
+    rows, k = call.q.shape[0], call.k
     width = -(-max(call.batch.length_limit(call.cache), 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    skipped_length = k if scores is None else 0
-    run_rows = _rows_per_run(rows, call.max_workspace_bytes // (4 * width))
-    scratch = out.new_empty((run_rows, width), dtype=torch.float32)
-    if run_rows == rows:
-        logits.score_rows(call, q, view, scratch, skipped_length=skipped_length)
-        topk.select_seen(scratch, view, k, out, scores)
-        return
+    skipped_length = k if call.out_scores is None else 0
+    most_rows = call.max_workspace_bytes // (4 * width)
+    if rows > most_rows:
+        return partial(_run_in_parts, most_rows // 16 * 16 or max(most_rows, 1), width, skipped_length)
+    view = batch_view(call.batch, call.cache, rows)[4:]
+    score = logits.prepare_rows(call, call.weights.new_empty(rows, width), skipped_length=skipped_length)
+
+    def launch(call: IndexerTopkCall) -> None:
+        scratch, addresses = call.weights.new_empty(rows, width), batch_addresses(call.batch)
+        score(call, logits.aligned_queries(call.q), addresses, scratch)
+        topk.select_seen(scratch, addresses + view, k, call.out, call.out_scores)
+
+    return launch
+
+
+def _run_in_parts(run_rows: int, width: int, skipped_length: int, call: IndexerTopkCall) -> None:
+    q, out, scores = logits.aligned_queries(call.q), call.out, call.out_scores
+    rows = q.shape[0]
+    view, scratch = batch_view(call.batch, call.cache, rows), out.new_empty((run_rows, width), dtype=torch.float32)
     for first in range(0, rows, run_rows):
         part, run_logits = slice(first, first + run_rows), scratch[: rows - first]
-        logits.score_rows(call, q, view, run_logits, first_row=first, skipped_length=skipped_length)
-        topk.select_seen(run_logits, view, k, out[part], None if scores is None else scores[part], first)
-
-
-def _rows_per_run(rows: int, most: int) -> int:
-    if rows <= most:
-        return rows
-    return most // 16 * 16 or max(most, 1)
+        score = logits.prepare_rows(call, run_logits, first_row=first, skipped_length=skipped_length)
+        score(call, q, view[:4], run_logits)
+        topk.select_seen(run_logits, view, call.k, out[part], None if scores is None else scores[part], first)

@@ -1,48 +1,22 @@
 """`indexer_logits` on Hopper's fp8 tensor cores."""
 
-from collections.abc import Iterator
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from sieveops._formats import E4M3
-from sieveops.backends.cuda._batch_view import BATCH_VIEW, batch_view
+from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
 from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.cuda._launch import Kernel, load, multiprocessors
+from sieveops.backends.cuda._launch import load, multiprocessors
+from sieveops.backends.cuda.sm90.logits import _shapes
 from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
+from sieveops.dispatch._prepared import Prepared
 
 _FORMATS = ("fp8_index", "fp8_index_split", "fp8")
-_OUTPUTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_PADDED_HEADS = (16, 32, 64)
-_PASS_COLUMNS = 64
-_ROW_BYTES = 128
-_TILE_KEYS = 128
 
-
-class _Shape(NamedTuple):
-    """How a block is built; params.cuh explains the fields."""
-
-    warpgroups: int
-    passes: int
-    stages: int
-    blocks_per_sm: int
-    mode: int = 2
-    regular: int = 0
-    prefetch: int = 64
-    launched: int = 0
-    pad: int = 0
-
-    def shared_bytes(self, padded_heads: int, passes: int) -> int:
-        warps, rows = 4 * self.warpgroups, self.passes * _PASS_COLUMNS // padded_heads
-        stage = 32 * (_ROW_BYTES + 4) + 20
-        before_queries = self.stages * warps * stage + 320 * self.passes + 8 * warps + 48
-        return -(-before_queries // 1024) * 1024 + passes * _PASS_COLUMNS * _ROW_BYTES
-
-
-_FEW_ROWS = _Shape(warpgroups=1, passes=4, stages=1, blocks_per_sm=3, regular=1)
-_MANY_ROWS = _Shape(warpgroups=3, passes=16, stages=1, blocks_per_sm=1)
+ScoringCall = IndexerLogitsCall | IndexerTopkCall
+Scorer = Callable[[ScoringCall, Tensor, tuple[int, ...], Tensor], None]  # takes aligned q, `batch_addresses` and out
 
 
 def objections(combination: Combination) -> list[str]:
@@ -51,113 +25,72 @@ def objections(combination: Combination) -> list[str]:
         reasons.append(f"needs q in {E4M3}, got {combination.dtype}")
     if combination.format not in _FORMATS:
         reasons.append(f"needs a cache in {' or '.join(_FORMATS)}, got {combination.format}")
-    if combination.heads > _PADDED_HEADS[-1]:
-        reasons.append(f"needs at most {_PADDED_HEADS[-1]} heads, got {combination.heads}")
-    if combination.dim > _ROW_BYTES or combination.dim % 16:
-        reasons.append(f"needs a dim that is a multiple of 16 up to {_ROW_BYTES}, got {combination.dim}")
+    if combination.heads > _shapes.PADDED_HEADS[-1]:
+        reasons.append(f"needs at most {_shapes.PADDED_HEADS[-1]} heads, got {combination.heads}")
+    if combination.dim > _shapes.ROW_BYTES or combination.dim % 16:
+        reasons.append(f"needs a dim that is a multiple of 16 up to {_shapes.ROW_BYTES}, got {combination.dim}")
     if combination.alignment < 16:
         reasons.append(f"needs keys aligned to 16 bytes, got {combination.alignment}")
     return reasons
 
 
 def variants() -> Iterator[KernelSpec]:
-    for shape in (_FEW_ROWS, _MANY_ROWS):
-        yield from (_spec(shape, heads, dtype) for heads in _PADDED_HEADS for dtype in _OUTPUTS)
+    return _shapes.variants()
 
 
-def run(call: IndexerLogitsCall) -> None:
-    view = batch_view(call.batch, call.cache, call.q.shape[0])
-    score_rows(call, aligned_queries(call.q), view, call.out, clean=call.clean)
+@Prepared
+def run(call: IndexerLogitsCall) -> Callable[[IndexerLogitsCall], None]:
+    score = prepare_rows(call, call.out, clean=call.clean)
+    return lambda call: score(call, aligned_queries(call.q), batch_addresses(call.batch), call.out)
 
 
 def aligned_queries(q: Tensor) -> Tensor:
-    """The kernel copies queries 16 bytes at a time."""
+    """The kernels copy queries 16 bytes at a time."""
     row_stride, head_stride, _ = q.stride()
     return q.clone(memory_format=torch.contiguous_format) if (q.data_ptr() | row_stride | head_stride) % 16 else q
 
 
-def score_rows(
-    call: IndexerLogitsCall | IndexerTopkCall,
-    q: Tensor,
-    view: tuple[int, ...],
-    out: Tensor,
-    *,
-    first_row: int = 0,
-    clean: bool = False,
-    skipped_length: int = 0,
-) -> None:
-    """Fills `out` with the logits of the rows from `first_row`. Rows no longer than `skipped_length` may be left."""
-    _, table, bounds, _, _, _, num_rows, requests, rows_each, ratio, limit, page_size, page_shift, _ = view
-    rows, width = out.shape
-    heads, device = q.shape[1], out.get_device()
-    padded_heads = 64 if heads > 32 else 32 if heads > 16 else 16
-    most_rows = rows if bounds else min(rows_each, rows)
-    passes = -(-most_rows * padded_heads // _PASS_COLUMNS)
-    is_regular = table and not bounds and rows == num_rows and page_shift >= 5 and limit > skipped_length
-    keys, _, scales, _ = call.cache.fields
-    is_regular = is_regular and keys.stride(1) == call.cache.dim == 128 and scales.stride(1) * scales.itemsize == 4
-    shape = _FEW_ROWS if is_regular and passes <= _FEW_ROWS.passes and requests * (limit + 256) < 2**33 else _MANY_ROWS
-    group_rows = shape.passes * _PASS_COLUMNS // padded_heads
+def prepare_rows(
+    call: ScoringCall, out: Tensor, *, first_row: int = 0, clean: bool = False, skipped_length: int = 0
+) -> Scorer:
+    """What fills a tensor like `out` with the logits of the rows from `first_row`, for calls like this one.
 
-    if bounds:
-        first_request, groups_each, groups = 0, 0, requests + rows // group_rows
-    else:
-        first_request, groups_each = first_row // rows_each, -(-most_rows // group_rows)
-        groups = ((first_row + rows - 1) // rows_each - first_request + 1) * groups_each
-    if limit <= skipped_length:
-        groups = 0
-        if not clean:
-            return
+    Rows no longer than `skipped_length` may be left.
+    """
+    (num_rows, heads, dim), (rows, width), device = call.q.shape, out.shape, out.get_device()
+    limit = call.batch.length_limit(call.cache)
+    if limit <= skipped_length and not clean:
+        return lambda *_: None
+    plan = _shapes.plan(call.batch, call.cache, heads, num_rows, range(first_row, first_row + rows))
+    kernel = load(plan.shape.spec(plan.padded_heads, out.dtype), device)
+    blocks = plan.shape.blocks_per_sm * multiprocessors(device)
+    geometry = ((blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads, plan.shared_bytes)
 
-    kernel, blocks, shared_bytes = _launcher(shape, padded_heads, min(passes, shape.passes), out.dtype, device)
-    keys, _, scales, _ = call.cache.fields
-    assert scales is not None
-    weights, dim, key_strides = call.weights, call.cache.dim, keys.stride()
-    keys_reused = num_rows > requests * group_rows
-    can_prefetch = table and (ratio or not bounds) and rows == num_rows and key_strides[1] == dim and not keys_reused
-    kernel.launch(
-        (blocks, 1, 1),
-        128 * shape.warpgroups,
-        shared_bytes,
-        *view,
-        q.data_ptr(),
-        weights.data_ptr(),
-        out.data_ptr(),
-        keys.data_ptr(),
-        scales.data_ptr(),
-        *q.stride()[:2],
-        weights.stride(0),
+    keys, scales = _keys_and_scales(call)
+    batch_fields = batch_view(call.batch, call.cache, num_rows)[4:]
+    other_fields = (
+        call.weights.stride(0),
         out.stride(0) * out.itemsize,
-        *key_strides[:2],
-        scales.stride(0) * scales.itemsize,
-        scales.stride(1) * scales.itemsize,
+        *keys.stride()[:2],
+        *(stride * scales.itemsize for stride in scales.stride()[:2]),
         width if clean else 0,
         heads,
         dim,
         first_row,
         first_row + rows,
-        first_request,
-        groups_each,
-        groups,
         skipped_length,
-        keys_reused,
-        (requests - 1).bit_length(),
-        min(page_size & -page_size, shape.prefetch) if can_prefetch else 0,
+        *plan.groups,
     )
 
+    def score(call: ScoringCall, q: Tensor, addresses: tuple[int, ...], out: Tensor) -> None:
+        keys, scales = _keys_and_scales(call)
+        tensors = (q.data_ptr(), call.weights.data_ptr(), out.data_ptr(), keys.data_ptr(), scales.data_ptr())
+        kernel.launch(*geometry, *addresses, *batch_fields, *tensors, *q.stride()[:2], *other_fields)
 
-@cache
-def _launcher(shape: _Shape, padded_heads: int, passes: int, dtype: torch.dtype, device: int) -> tuple[Kernel, int, int]:
-    kernel = load(_spec(shape, padded_heads, dtype), device)
-    blocks = (shape.launched or shape.blocks_per_sm) * multiprocessors(device)
-    return kernel, blocks, max(shape.shared_bytes(padded_heads, passes), shape.pad << 10)
+    return score
 
 
-def _spec(shape: _Shape, padded_heads: int, dtype: torch.dtype) -> KernelSpec:
-    defines = (
-        *((name.upper(), value) for name, value in shape._asdict().items() if name not in ("launched","prefetch","pad")),
-        ("HEADS", padded_heads),
-        ("OUTPUT", _OUTPUTS[dtype]),
-        ("SHARED_BYTES", shape.shared_bytes(padded_heads, shape.passes)),
-    )
-    return KernelSpec("sm90/logits/kernel.cu", "indexer_logits", BATCH_VIEW + "5P9q11i", defines, ("QGMMA",))
+def _keys_and_scales(call: ScoringCall) -> tuple[Tensor, Tensor]:
+    keys, _, scales, _ = call.cache.fields
+    assert scales is not None
+    return keys, scales

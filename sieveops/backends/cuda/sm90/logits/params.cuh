@@ -1,9 +1,9 @@
-// The arguments and the shape of the logits kernel.
+// The arguments and the shape of both logits kernels, which compute, for fp8 queries and keys,
+//   logits[t, p] = scale(p) * sum_h weights[t, h] * relu(q[t, h] . key(p)).
 //
+// A warpgroup holds a tile of keys in registers, where it meets a group of rows in passes of 64 (row, head) pairs.
 // A variant is made by HEADS (16, 32 or 64: what the head count is padded to), WARPGROUPS a block, PASSES (the most
-// that one tile of keys gets), STAGES (tiles in flight for each warpgroup), BLOCKS_PER_SM and OUTPUT.
-// REGULAR promises a plain decode step: a whole uniform batch, one group a request, and pages that hold a power of two
-// of adjacent full-width keys, 32 at least.
+// that one tile gets) and OUTPUT.
 #pragma once
 #include "batch.cuh"
 
@@ -20,13 +20,12 @@ struct Params {
   int heads;
   int dim;
   int first_row, end_row;  // the rows to score
-  int first_request;       // the owner of `first_row` in a uniform batch, else 0
-  int groups_each;         // of a uniform batch's requests
+  int skipped_length;      // rows no longer than this need not be written
+  int group_rows;          // the most that meet one tile
+  // The rest is for general.cu.
+  int first_request;  // the owner of `first_row` in a uniform batch, else 0
+  int groups_each;    // of a uniform batch's requests
   int num_groups;
-  int skipped_length;  // rows no longer than this need not be written
-  int keys_reused;     // whether several groups read the same keys
-  int request_bits;    // enough to number the requests
-  int prefetch_keys;   // how many adjacent keys each warp asks for ahead of the plan: a page, a part of one, or 0
 };
 
 enum class Output { fp32, fp16, bf16 };
@@ -34,8 +33,36 @@ enum class Output { fp32, fp16, bf16 };
 constexpr int THREADS = 128 * WARPGROUPS;
 constexpr int WARPS = THREADS / 32;
 constexpr int ROW_BYTES = 128;  // of a key or a query head; narrower ones are padded with zeros
-constexpr int TILE_KEYS = 128;  // 32 for each warp of a warpgroup
+constexpr int WARP_KEYS = 32;
 constexpr int PASS_COLUMNS = 64;
 constexpr int PASS_ROWS = PASS_COLUMNS / HEADS;
 constexpr int PASS_BYTES = PASS_COLUMNS * ROW_BYTES;
-constexpr int GROUP_ROWS = PASSES * PASS_ROWS;
+
+// What a warp is to do with 32 keys.
+struct alignas(16) Step {
+  int row;  // the group's first
+  int rows;
+  int position;  // of the first key
+  u32 seen;      // a bit for each key that lies in the cache
+};
+
+INLINE int clip_row(const Params& params, int row) { return min(max(row, params.first_row), params.end_row); }
+
+// Each thread's sum of `value` over the block's threads up to itself. It synchronises the block once.
+template <class T>
+INLINE T scan_block(T value, T (&warp_sums)[WARPS], T& total) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T earlier = __shfl_up_sync(FULL_WARP, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  total = 0;
+#pragma unroll
+  for (int warp = 0; warp < WARPS; ++warp) {
+    total += warp_sums[warp];
+    if (warp < threadIdx.x / 32) value += warp_sums[warp];
+  }
+  return value;
+}

@@ -1,4 +1,4 @@
-// Divides the work among blocks, from the lengths themselves.
+// Divides general.cu's work among blocks, from the lengths themselves.
 //
 // A request's rows are cut into groups of GROUP_ROWS. A segment is a run of a group's rows that see the same keys: all
 // of them, unless `starts` differ. Laid end to end, the segments' tiles form one line, weighted by cost. Every block
@@ -6,16 +6,15 @@
 #pragma once
 #include "sm90/logits/params.cuh"
 
+constexpr int TILE_KEYS = 4 * WARP_KEYS;
+constexpr int GROUP_ROWS = PASSES * PASS_ROWS;
+
 // Costs are in quarters of a pass. Reading a tile takes as long as four passes over it.
 constexpr int EMPTY_COST = 1;
 constexpr int SWITCH_COST = 8;
-INLINE int tile_cost(int rows) { return REGULAR ? 16 : 4 * max(ceil_div(rows, PASS_ROWS), 4) + 2; }
+INLINE int tile_cost(int rows) { return 4 * max(ceil_div(rows, PASS_ROWS), 4) + 2; }
 
-#if REGULAR
-using Cost = int;
-#else
 using Cost = i64;
-#endif
 
 struct Segment {
   int group, request;
@@ -34,8 +33,6 @@ struct Segment {
   }
 };
 
-INLINE int clip_row(const Params& params, int row) { return min(max(row, params.first_row), params.end_row); }
-
 // In a ragged batch this leaves each request room for its groups with no prefix sum. A number left over is empty.
 INLINE int first_group(const Params& params, int request) {
   if (!params.batch.bounds) return (request - params.first_request) * params.groups_each;
@@ -43,7 +40,6 @@ INLINE int first_group(const Params& params, int request) {
 }
 
 INLINE int request_of_group(const Params& params, int group) {
-  if (REGULAR) return group;
   if (!params.batch.bounds) return params.first_request + (params.groups_each == 1 ? group : group / params.groups_each);
   int low = 0;
 #pragma unroll 1
@@ -56,9 +52,9 @@ INLINE int request_of_group(const Params& params, int group) {
 // Completes a segment whose group, request and first row are set.
 INLINE void measure(const Params& params, RequestRows owned, Segment& segment) {
   const BatchView& batch = params.batch;
-  segment.rows = REGULAR ? batch.rows_each : max(segment.group_end - segment.row, 0);
+  segment.rows = max(segment.group_end - segment.row, 0);
   segment.length = segment.start = 0;
-  if (!REGULAR && segment.rows == 0) return;
+  if (segment.rows == 0) return;
   if (batch.starts) {
     segment.start = batch.starts[segment.row];
 #pragma unroll 1
@@ -98,14 +94,6 @@ INLINE Segment segment_at(const Params& params, int group, int request, int row)
 
 // Moves on to the next segment, unless that lies in `end_group` or beyond.
 INLINE bool advance(const Params& params, Segment& segment, int end_group) {
-  if (REGULAR) {
-    const int request = segment.group + 1;
-    if (request >= end_group) return false;
-    const RequestRows owned = rows_of_request(params.batch, request);
-    segment = {request, request, owned.first, 0, owned.end};
-    measure(params, owned, segment);
-    return true;
-  }
   int group = segment.group, request = segment.request, row = segment.row + segment.rows;
   if (row >= segment.group_end) {
     if (++group >= end_group) return false;
@@ -160,20 +148,8 @@ INLINE Cursor plan_share(const Params& params, PlanScratch& plan) {
     }
   }
 
-  Cost through = own_cost;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const Cost earlier = __shfl_up_sync(FULL_WARP, through, distance);
-    if (lane_index() >= distance) through += earlier;
-  }
-  if (lane_index() == 31) plan.warp_costs[threadIdx.x / 32] = through;
-  __syncthreads();
-  Cost total = 0;
-#pragma unroll
-  for (int warp = 0; warp < WARPS; ++warp) {
-    total += plan.warp_costs[warp];
-    if (warp < threadIdx.x / 32) through += plan.warp_costs[warp];
-  }
+  Cost total;
+  const Cost through = scan_block(own_cost, plan.warp_costs, total);
 
   // Rounded up by more than the float's error, so that the shares cover the line.
   const Cost share = static_cast<Cost>(__fdividef(static_cast<float>(total), gridDim.x) * 1.00001f) + 1;

@@ -1,12 +1,11 @@
-// Scores one tile of keys, held in registers, against a segment's queries.
+// Scores one tile of keys, held in registers, against a group's queries.
 #pragma once
 #include "sm90/hopper.cuh"
+#include "sm90/logits/output.cuh"
 #include "sm90/logits/staging.cuh"
 
 constexpr int ROW_LANES = 4 / PASS_ROWS;  // the lanes of a quad that share a row's heads
 constexpr int LANE_KEYS = PASS_ROWS;      // the logits that a lane holds after a pass
-constexpr int OUT_BYTES = Output::OUTPUT == Output::fp32 ? 4 : 2;
-constexpr u32 MINUS_INFINITY = OUT_BYTES == 4 ? 0xff800000 : Output::OUTPUT == Output::bf16 ? 0xff80ff80 : 0xfc00fc00;
 
 // A warp's 32 keys as two halves of 16, each the A operand of four steps along the dimension.
 struct Keys {
@@ -17,20 +16,19 @@ struct Keys {
 // Quad g sums keys g, g + 8, g + 16 and g + 24, and its lanes share them out.
 INLINE int key_of_lane(int i) { return lane_index() / 4 + 8 * (lane_index() % ROW_LANES + i * ROW_LANES); }
 
-INLINE void read_keys(Keys& keys, const Shared& shared, int stage, int warp) {
+INLINE void read_keys(Keys& keys, const Stage& stage) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     u32* const fragment = keys.halves[i / 4] + i % 4 * 4;
-    const u32 address = shared_address(shared.keys[stage][warp]) + i / 4 * 16 * ROW_BYTES +
-                        swizzled(lane % 16, i % 4 * 2 + lane / 16);
+    const u32 address = shared_address(stage.keys) + i / 4 * 16 * ROW_BYTES + swizzled(lane % 16, i % 4 * 2 + lane / 16);
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                  : "r"(address)
                  : "memory");
   }
 #pragma unroll
-  for (int i = 0; i < LANE_KEYS; ++i) keys.scales[i] = shared.scales[stage][warp][key_of_lane(i)];
+  for (int i = 0; i < LANE_KEYS; ++i) keys.scales[i] = stage.scales[key_of_lane(i)];
 }
 
 #define EIGHT(mode, d, i) \
@@ -84,36 +82,18 @@ INLINE void sum_lanes(float (&sums)[4]) {
   }
 }
 
-// A logit in the output's type, where fp16 saturates.
-INLINE u32 rounded(float logit) {
-  if constexpr (Output::OUTPUT == Output::fp32) return __float_as_uint(logit);
-  if constexpr (Output::OUTPUT == Output::bf16) return pack_bf16(logit, 0);
-  u32 pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(logit));
-  return pair;
-}
-
-INLINE void store_cell(u64 address, u32 bits, bool wanted) {
-  if constexpr (OUT_BYTES == 4) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b32 [%0], %1;\n}" ::"l"(address), "r"(bits), "r"(+wanted));
-  } else {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(address), "r"(bits), "r"(+wanted));
-  }
-}
-
 // Hides a value's origin. Otherwise the compiler recomputes it inside the loop, where every instruction costs a cycle.
 template <class T>
-INLINE void keep(T& value) {
-  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
-  else asm volatile("" : "+r"(value));
-}
+INLINE void keep(T& value) { asm volatile("" : "+r"(value)); }
 
-INLINE void score_tile(const Params& params, const Shared& shared, const Step& step, Keys& keys) {
+INLINE void score_tile(const Params& params, const Step& step, const Keys& keys,
+                       const u8 (&group)[PASSES][PASS_BYTES], const LaneRecord (&records)[4 * PASSES]) {
   const int lane_row = lane_index() % 4 / ROW_LANES, position = step.position + key_of_lane(0);
   const u32 seen = step.seen >> key_of_lane(0);
-  u64 out = reinterpret_cast<u64>(params.out) + (step.row - params.first_row + lane_row) * params.out_stride + static_cast<u64>(position) * OUT_BYTES;
-  u32 queries = matrix_descriptor(shared_address(shared.q), 0, 0, Swizzle::bytes128);
-  u32 record = shared_address(&shared.records[lane_index() % 4]);
+  u64 out = reinterpret_cast<u64>(params.out) + (step.row - params.first_row + lane_row) * params.out_stride +
+            static_cast<u64>(position) * OUT_BYTES;
+  u32 queries = matrix_descriptor(shared_address(group), 0, 0, Swizzle::bytes128);
+  u32 record = shared_address(&records[lane_index() % 4]);
   int passes = ceil_div<u32>(step.rows, PASS_ROWS);
   u32 cells[LANE_KEYS];
 #pragma unroll
@@ -131,23 +111,14 @@ INLINE void score_tile(const Params& params, const Shared& shared, const Step& s
                    : "memory");
     }
     asm volatile("ld.shared.s32 %0, [%1];" : "=r"(length) : "r"(record + 64) : "memory");
-#if MODE == 1
-    float dots[32];
-    start_dots(dots, keys.halves[0], queries);
-    wgmma_wait<0>();
-    weigh(sums, dots, weights);
-    start_dots(dots, keys.halves[1], queries);
-    wgmma_wait<0>();
-    weigh(sums + 2, dots, weights);
-#else
-    float dots[2][32];
-    start_dots(dots[0], keys.halves[0], queries);
-    start_dots(dots[1], keys.halves[1], queries);
-    wgmma_wait<MODE == 2>();
-    weigh(sums, dots[0], weights);
-    if (MODE == 2) wgmma_wait<0>();
-    weigh(sums + 2, dots[1], weights);
-#endif
+    // One accumulator leaves registers for four warpgroups an SM, which cover each other's waits.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float dots[32];
+      start_dots(dots, keys.halves[half], queries);
+      wgmma_wait<0>();
+      weigh(sums + 2 * half, dots, weights);
+    }
     sum_lanes(sums);
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; ++i) {

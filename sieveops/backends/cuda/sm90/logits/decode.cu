@@ -1,0 +1,156 @@
+// Logits for a few rows a request, from pages whose runs of 32 keys are contiguous. Reading the keys is the bound, and
+// in a small batch the latency of getting to them.
+//
+// While the previous kernel still runs, a block finds its share of the tiles (line.cuh), looks up
+// their pages and asks L2 for the first keys. That is a guess, as that kernel may yet change any input. Once it has
+// finished, the block reads lengths and pages again alongside its first keys, and starts over if they differ.
+#include "sm90/logits/line.cuh"
+#include "sm90/logits/score.cuh"
+
+constexpr int LISTED_TILES = 32;  // are looked up at once, one by each lane
+constexpr int RUN_BYTES = WARP_KEYS * ROW_BYTES;
+
+// A warp's keys in one tile; null if they lie past the length or outside the cache.
+struct alignas(16) KeyRun {
+  const u8 *keys, *scales;
+};
+
+struct alignas(16) Rows {
+  int request, first, count;
+  int position;
+};
+
+struct Shared {
+  Stage stages[WARPS];
+  KeyRun runs[WARPS][LISTED_TILES];
+  Rows rows[WARPS][LISTED_TILES];
+  LaneRecord records[4 * PASSES];
+  Line line;
+  alignas(1024) u8 q[PASSES][PASS_BYTES];  // a launch leaves off the passes that its rows cannot fill
+};
+
+struct PageLookup {
+  const int* entry;
+  int page;
+};
+
+// Lists the share's tiles from its `first`, and returns what this lane read from the table.
+INLINE PageLookup list_tiles(const Params& params, Shared& shared, Share share, u32 first, int warp) {
+  const u32 index = first + lane_index();
+  const Tile tile = index < share.count ? shared.line.tile_at(params, share.first + index, warp) : Tile{};
+  const u32 page = peek(tile.entry, tile.entry), offset = tile.position & params.batch.page_size - 1;
+  const u8* const keys = params.keys + page * params.key_page_stride + static_cast<u64>(offset) * ROW_BYTES;
+  const u8* const scales = params.scales + page * params.scale_page_stride + offset * params.scale_stride;
+  shared.runs[warp][lane_index()] = {page < params.batch.num_pages ? keys : nullptr, scales};
+  shared.rows[warp][lane_index()] = {tile.request, tile.row, tile.rows, tile.position};
+  __syncwarp();
+  return {tile.entry, static_cast<int>(page)};
+}
+
+INLINE void prefetch(const void* address, bool wanted) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}" ::"l"(address), "r"(+wanted));
+}
+
+INLINE void prefetch_keys(const Params& params, KeyRun run) {
+  if (!run.keys) return;
+  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(run.keys), "n"(RUN_BYTES));
+  prefetch(run.scales + lane_index() * params.scale_stride, true);
+}
+
+INLINE void prefetch_queries(const Params& params, Rows rows) {
+#pragma unroll
+  for (int first = 0; first < PASSES * PASS_COLUMNS; first += THREADS) {
+    const int pair = first + threadIdx.x, row = rows.first + pair / HEADS, head = pair % HEADS;
+    const bool wanted = pair < rows.count * HEADS && head < params.heads;
+    prefetch(params.q + row * params.q_row_stride + head * params.q_head_stride, wanted);
+    prefetch(params.weights + row * params.weights_stride + head, wanted);
+  }
+}
+
+// Keys past the length are copied too, as far as the run goes; their logits are never stored. L2 evicts the keys first,
+// which leaves the logits there for the top-k kernel.
+INLINE void copy_keys(const Params& params, KeyRun run, const Stage& stage) {
+  // The shuffle hides the address's uniform part. ptxas 13.0 would fold that into the copy, which together with a cache
+  // policy makes an illegal instruction.
+  const u32 first = __shfl_sync(FULL_WARP, first_chunk(stage), lane_index());
+  if (__any_sync(FULL_WARP, run.keys != nullptr)) {
+    const u8* const source = run.keys + lane_index() * 16;
+#pragma unroll
+    for (int i = 0; i < LANE_CHUNKS; ++i) {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(later_chunk(first, i)),
+                   "l"(source + i * 4 * ROW_BYTES), "l"(evict_first_policy())
+                   : "memory");
+    }
+    copy_cached<4>(&stage.scales[lane_index()], run.scales + lane_index() * params.scale_stride, true);
+  }
+  commit_copies();
+}
+
+// Ends with the share's first tiles listed, and the first one's keys and queries in shared memory.
+INLINE Share begin_share(const Params& params, Shared& shared, int warp) {
+#pragma unroll 1
+  for (bool is_guess = true;; is_guess = false) {
+    const Share share = shared.line.measure(params);
+    const PageLookup lookup = list_tiles(params, shared, share, 0, warp);
+    const Rows rows = shared.rows[warp][0];
+    const KeyRun run = shared.runs[warp][0];
+    if (is_guess) {
+      prefetch_keys(params, run);
+      prefetch_queries(params, rows);
+    }
+    note_lengths(shared.line.view(params.batch), rows.request, rows.first, rows.count, shared.records);
+    wait_for_inputs();
+    allow_next_kernel();  // no sooner: the top-k kernel reads the lengths before its own wait
+    const Snapshot now(params.batch);
+    const int page = peek(lookup.entry, lookup.entry);
+    copy_keys(params, run, shared.stages[warp]);
+    copy_queries(params, rows.first, rows.count, shared.q, shared.records);
+    const bool is_outdated = shared.line.differs_from(now) || page != lookup.page;
+    if (!share_copies(is_guess && is_outdated)) return share;
+  }
+}
+
+INLINE void score_share(const Params& params, Shared& shared, Share share, int warp) {
+  Rows rows = shared.rows[warp][0];
+  bool is_seen = shared.runs[warp][0].keys;
+  if (share.count == 0) return;
+#pragma unroll 1
+  for (u32 next = 1;; ++next) {
+    const Step step = {rows.first, __shfl_sync(FULL_WARP, rows.count, 0), rows.position, is_seen ? FULL_WARP : 0};
+    Keys keys;
+    read_keys(keys, shared.stages[warp]);
+    bool is_new = false;
+    if (next < share.count) {
+      __syncwarp();
+      if (next % LISTED_TILES == 0) list_tiles(params, shared, share, next, warp);
+      const KeyRun run = shared.runs[warp][next % LISTED_TILES];
+      copy_keys(params, run, shared.stages[warp]);
+      is_seen = run.keys;
+      rows = shared.rows[warp][next % LISTED_TILES];
+      is_new = __any_sync(FULL_WARP, rows.first != step.row || rows.count != step.rows);
+      if (is_new) prefetch_queries(params, rows);
+    }
+    score_tile(params, step, keys, shared.q, shared.records);
+    if (next == share.count) break;
+    if (is_new) {
+      __syncthreads();
+      copy_queries(params, rows.first, rows.count, shared.q, shared.records);
+      note_lengths(shared.line.view(params.batch), rows.request, rows.first, rows.count, shared.records);
+      share_copies();
+    }
+    wait_for_copies<0>();
+    __syncwarp();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    indexer_logits(const __grid_constant__ Params given) {
+  extern __shared__ __align__(1024) u8 memory[];
+  static_assert(sizeof(Shared) == SHARED_BYTES, "the launcher allots another size");
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = warp_index();
+  Params params = given;
+  params.dim = ROW_BYTES;
+  score_share(params, shared, begin_share(params, shared, warp), warp);
+  if (params.clean_width) clean_rows(params, warp);
+}
