@@ -111,31 +111,30 @@ INLINE Share begin_share(const Params& params, Shared& shared, int warp) {
 }
 
 INLINE void score_share(const Params& params, Shared& shared, Share share, int warp) {
-  Rows rows = shared.rows[warp][0];
-  bool is_seen = shared.runs[warp][0].keys;
   if (share.count == 0) return;
 #pragma unroll 1
   for (u32 next = 1;; ++next) {
-    const Step step = {rows.first, __shfl_sync(FULL_WARP, rows.count, 0), rows.position, is_seen ? FULL_WARP : 0};
+    const Rows rows = shared.rows[warp][(next - 1) % LISTED_TILES];
+    const u32 seen = shared.runs[warp][(next - 1) % LISTED_TILES].keys ? FULL_WARP : 0;
+    // Votes and shuffles show the compiler what is uniform, which keeps wgmma's descriptors in uniform registers.
+    const Step step = {rows.first, __shfl_sync(FULL_WARP, rows.count, 0), rows.position, seen};
+    const Rows& upcoming = shared.rows[warp][next % LISTED_TILES];
     Keys keys;
     read_keys(keys, shared.stages[warp]);
     bool is_new = false;
     if (next < share.count) {
       __syncwarp();
       if (next % LISTED_TILES == 0) list_tiles(params, shared, share, next, warp);
-      const KeyRun run = shared.runs[warp][next % LISTED_TILES];
-      copy_keys(params, run, shared.stages[warp]);
-      is_seen = run.keys;
-      rows = shared.rows[warp][next % LISTED_TILES];
-      is_new = __any_sync(FULL_WARP, rows.first != step.row || rows.count != step.rows);
-      if (is_new) prefetch_queries(params, rows);
+      copy_keys(params, shared.runs[warp][next % LISTED_TILES], shared.stages[warp]);
+      is_new = __any_sync(FULL_WARP, upcoming.first != rows.first || upcoming.count != rows.count);
+      if (is_new) prefetch_queries(params, upcoming);
     }
     score_tile(params, step, keys, shared.q, shared.records);
     if (next == share.count) break;
     if (is_new) {
       __syncthreads();
-      copy_queries(params, rows.first, rows.count, shared.q, shared.records);
-      note_lengths(shared.line.view(params.batch), rows.request, rows.first, rows.count, shared.records);
+      copy_queries(params, upcoming.first, upcoming.count, shared.q, shared.records);
+      note_lengths(shared.line.view(params.batch), upcoming.request, upcoming.first, upcoming.count, shared.records);
       share_copies();
     }
     wait_for_copies<0>();
