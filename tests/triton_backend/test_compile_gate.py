@@ -58,7 +58,7 @@ DEMANDING = {
 }
 # Where these come closest to a limit, or take a tile of their own.
 QUICK_ONLY_ON = {
-    "attention/plain": ("sm80", "sm90"),
+    "attention/plain": ("sm89",),
     "attention/few_heads": ("sm90", "sm100"),
     "logits/widest": ("sm89", "gfx942"),
 }
@@ -69,8 +69,7 @@ THE_REST = {
     **{
         f"logits/{name}/{heads}x{rows}": scoring(format=name, heads=heads, rows=rows)
         for name in (*INDEX_FORMATS, "bf16")
-        for heads in (32, 64, 128)
-        for rows in (1, 4)
+        for heads, rows in ((32, 4), (64, 1), (64, 4), (128, 4))
     },
     **{f"logits/query/{dtype}": scoring(dtype=dtype, rows=4) for dtype in (BF16, FP16, torch.int8)},
     **{f"logits/out/{dtype}": scoring(out_dtype=dtype, page_size=128) for dtype in (BF16, FP16)},

@@ -32,7 +32,7 @@ TILED = [
 ]
 OTHERS = ["sparse_attention/query/float32/fp8_ds_mla", "indexer_logits/format/int8_index_split", "gather/layout/padded"]
 # The chips that are left out share every figure with one of these.
-DISTINCT = ["sm80", "sm89", "sm100", "gfx942", "gfx950"]
+DISTINCT = ["sm80", "sm89", "gfx942", "gfx950"]
 
 
 def compile_to_ptx(launch, chip):

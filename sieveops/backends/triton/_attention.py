@@ -129,34 +129,25 @@ def choose_tile(tiles: AttentionTiles, heads: int) -> AttentionTile:
 
 def _plan(call: SparseAttentionCall, source: Source, device: Device) -> Plan:
     cache, chip, heads, dim = source.cache, device.chip, call.q.shape[1], _query_width(call)
-    codec = codec_of(cache, chip)
     if tiling_objections(call.q.dtype, cache.layout, cache._alignment, dim, call.value_dim):
         query = (strided(_whole_query(call)), dim, call.value_dim)
         head_blocks = triton.cdiv(heads, GENERAL_HEADS.value)
         value_blocks = triton.cdiv(call.value_dim, chip.general.value_columns)
 
         def launch_general(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
-            grid, constants = (rows * head_blocks, shares, value_blocks), (codec, *chip.general, chip.fp32_precision)
-            return Launch(general_kernel, grid, (*query, *shared), constants)
+            constants = (codec_of(cache, chip), *chip.general, chip.fp32_precision)
+            return Launch(general_kernel, (rows * head_blocks, shares, value_blocks), (*query, *shared), constants)
 
         return Plan(head_blocks * value_blocks, 2 * device.multiprocessors, False, launch_general)
 
-    tile = choose_tile(chip.quantized if cache.layout.scales else chip.plain, heads)
+    tile = choose_tile(chip.attention, heads)
     tiling, head_blocks = tiling_for(call, cache, tile), triton.cdiv(heads, tile.heads)
-    parts = tuple(map(aligned, split_query(call, tiling)))
+    parts, constants = tuple(map(aligned, split_query(call, tiling))), (codec_of(cache, chip, words=True), tiling)
 
     def launch_tiled(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
         grid = (rows * head_blocks, shares)
-        lists = strided(source.new_lists(*grid))
-        return Launch(
-            tiled_kernel,
-            grid,
-            (*parts, lists, *shared),
-            (codec_of(cache, chip, words=True), tiling),
-            tile.warps,
-            tile.stages,
-            min(2048 // (tile.programs * tile.warps) // 8 * 8, 255),
-        )
+        arguments = (*parts, strided(source.new_lists(*grid)), *shared)
+        return Launch(tiled_kernel, grid, arguments, constants, tile.warps, tile.stages)
 
     return Plan(head_blocks, tile.programs * device.multiprocessors, True, launch_tiled)
 

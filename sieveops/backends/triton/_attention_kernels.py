@@ -13,7 +13,7 @@ import triton.language as tl
 
 from sieveops.backends.triton._batch_view import BatchView, Paging, Sight, Tokens, locate, sight_of, slots_of, tokens_at
 from sieveops.backends.triton._cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows, records
-from sieveops.backends.triton._language import MINUS_INFINITY, blocks, convert, dot, narrow, span
+from sieveops.backends.triton._language import INTERPRETED, MINUS_INFINITY, blocks, convert, dot, narrow, span
 from sieveops.backends.triton._launch import Aligned, Strided
 from sieveops.backends.triton._logits_kernels import general_products, share_of
 from sieveops.backends.triton._shapes import MAX_TAIL
@@ -164,7 +164,7 @@ def attend(
             for first in span(0, size, KEYS, num_stages=TILING.stages, disable_licm=True):
                 front = _load_front(cache, upcoming, CODEC, TILING)
                 upcoming = _read_slots(slots, size, first + KEYS + tl.arange(0, KEYS))
-                if TILING.prefetch:
+                if TILING.prefetch and not INTERPRETED:
                     _prefetch(cache, slots, size, first + KEYS, TILING)
 
                 # A branch hides that this product feeds another. Triton would give each warpgroup all of it to do.

@@ -37,14 +37,11 @@ class GeneralTile(NamedTuple):
 
 
 class Chip(NamedTuple):
-    """`quantized` tiles serve caches that are decoded in registers, and `plain` ones caches of q's type."""
-
     name: str
     shared_bytes: int  # the most that one program may take
     has_e4m3: bool
     logits: LogitsTile
-    quantized: AttentionTiles
-    plain: AttentionTiles
+    attention: AttentionTiles
     general: GeneralTile = GeneralTile()
     fp32_precision: str = "tf32x3"
     topk_warps: int = 16
@@ -54,33 +51,18 @@ def _only(tile: AttentionTile) -> AttentionTiles:
     return AttentionTiles(tile, tile)
 
 
-# With `mma.sync`, Triton repeats the first product in several warps unless each gets 8 keys and there are fewer heads.
 _FEW_HEADS = AttentionTile(heads=16, keys=32, warps=4, stages=3, programs=2, pinned=True)
-_MANY_HEADS = AttentionTile(heads=64, keys=64, warps=8, stages=3, programs=1)
+_MANY_HEADS = AttentionTile(heads=64, keys=64, warps=8, stages=1, programs=1, prefetch=True)
 _LOGITS = LogitsTile(keys=128, warps=4, stages=2, programs=16)
 
-_SM80 = Chip(
-    "sm80",
-    166_912,
-    False,
-    _LOGITS,
-    AttentionTiles(_FEW_HEADS._replace(stages=2), AttentionTile(32, 64, 8, 2, 1, pinned=True)),
-    AttentionTiles(_FEW_HEADS._replace(stages=2), AttentionTile(32, 64, 8, 2, 1)),
-)
+_MEDIUM = AttentionTiles(_FEW_HEADS._replace(stages=1, prefetch=True), _MANY_HEADS._replace(keys=32, pinned=True))
+_SM80 = Chip("sm80", 166_912, False, _LOGITS, _MEDIUM)
 _SMALL = _only(_FEW_HEADS._replace(programs=1))
-_SM89 = Chip("sm89", 101_376, True, _LOGITS, _SMALL, _SMALL)
-_SM90 = Chip(
-    "sm90",
-    232_448,
-    True,
-    _LOGITS,
-    AttentionTiles(_FEW_HEADS, _MANY_HEADS),
-    AttentionTiles(_FEW_HEADS, _MANY_HEADS._replace(stages=2)),
-)
-# Triton 3.9 fails to pipeline this loop around tcgen05's products.
-_UNPIPELINED = AttentionTiles(_FEW_HEADS, _MANY_HEADS._replace(stages=1, prefetch=True))
+_SM89 = Chip("sm89", 101_376, True, _LOGITS, _SMALL)
+_LARGE = AttentionTiles(_FEW_HEADS, _MANY_HEADS)
+_SM90 = Chip("sm90", 232_448, True, _LOGITS, _LARGE)
 _AMD = _only(AttentionTile(heads=16, keys=32, warps=4, stages=1, programs=1))
-_GFX942 = Chip("gfx942", 65_536, False, _LOGITS, _AMD, _AMD, fp32_precision="ieee", topk_warps=8)
+_GFX942 = Chip("gfx942", 65_536, False, _LOGITS, _AMD, fp32_precision="ieee", topk_warps=8)
 
 CHIPS = {
     chip.name: chip
@@ -88,7 +70,7 @@ CHIPS = {
         _SM80,
         _SM89,
         _SM90,
-        _SM90._replace(name="sm100", quantized=_UNPIPELINED, plain=_UNPIPELINED),
+        _SM90._replace(name="sm100"),
         _SM89._replace(name="sm120"),
         _GFX942,
         _GFX942._replace(name="gfx950", shared_bytes=163_840, has_e4m3=True),
@@ -97,7 +79,7 @@ CHIPS = {
 
 # The interpreter pays for each operation, not for each element.
 _WHOLE = AttentionTiles(AttentionTile(16, 256, 4, 1, 1), AttentionTile(64, 256, 4, 1, 1))
-INTERPRETER = Chip("interpreter", 0, False, LogitsTile(1024, 4, 1, 1), _WHOLE, _WHOLE, GeneralTile(256, 512, 512))
+INTERPRETER = Chip("interpreter", 0, False, LogitsTile(1024, 4, 1, 1), _WHOLE, GeneralTile(256, 512, 512))
 
 OLDEST_CAPABILITY = 80
 
