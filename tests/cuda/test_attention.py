@@ -62,7 +62,7 @@ def test_every_split_matches_the_oracle(attend, format, dim, heads, k, splits):
     attend(splits, q, cache, indices, -0.1, batch=batch, counts=lengths // 3, **extras)
 
 
-@pytest.mark.parametrize("magnitude", [1e-3, 1e5, 1e20])
+@pytest.mark.parametrize("magnitude", [1e-3, 1e5, 1e20, 1e30])
 @pytest.mark.parametrize(("format", "dim"), KEYS[2:])
 def test_scales_of_any_size(attend, format, dim, magnitude):
     """Scales that grow along the row make the kernels renormalise, and pass the point where 2^120 folds into them."""
@@ -78,6 +78,16 @@ def test_scores_that_keep_rising(attend, format, dim):
     slots = torch.arange(SLOTS, device="cuda")
     order = (so.gather(cache, slots, dtype=torch.float32)[:, :dim] @ q[0, 0].float()).argsort()
     attend(1, q, cache, order[None], 1.0, batch=None)
+
+
+@pytest.mark.parametrize(("format", "dim"), [keys for keys in KEYS if keys[0] != "fp16"])
+def test_tiny_weights_count_where_the_best_key_holds_zeros(attend, format, dim):
+    cache, values = filled_cache(format, dim), torch.randn(2, dim, device="cuda")
+    values[0, 1::2], values[:, 0] = 0.0, torch.tensor([1.0, 0.0])
+    so.store(cache, values, torch.arange(2, device="cuda"))
+    q = torch.zeros_like(queries(1, 16, dim))
+    q[0, :, 0] = torch.arange(0, 80, 5)
+    attend(1, q, cache, torch.tensor([[0, 1]], device="cuda"), 1.0, batch=None)
 
 
 @pytest.mark.parametrize(("format", "dim"), KEYS)

@@ -1,7 +1,6 @@
 """The kernel for 16 heads a block: its variants and launches."""
 
 from collections.abc import Iterator
-from functools import cache
 
 from sieveops.backends.cuda._jit import KernelSpec
 from sieveops.backends.cuda.sm90.attention._plan import MOST_SPLITS, Keys, Plan, Shape, kernel_spec, resident_clusters
@@ -10,7 +9,7 @@ _HEADS = 16
 _TILE = 32
 _THREADS = 512
 _SHARED_BYTES = 227 << 10
-_TILE_MICROSECONDS = 0.65
+_TILE_MICROSECONDS = 0.6
 
 
 def variants(keys: Keys) -> Iterator[KernelSpec]:
@@ -35,6 +34,5 @@ def invariant_plan(shape: Shape) -> Plan:
     return next(plan for plan in plans(shape) if plan.splits == 2)
 
 
-@cache
 def _spec(keys: Keys) -> KernelSpec:
-    return kernel_spec("few_heads", keys, _SHARED_BYTES, "HMMA", TILE=_TILE, ISSUE=0)
+    return kernel_spec("few_heads", keys, _SHARED_BYTES, "HMMA")

@@ -2,7 +2,7 @@
 //
 // Tiles of keys pass through a ring in shared memory: four warps load them, four score them in turn, and eight sum a
 // slice of their values each. Keys are never rewritten in shared memory; fp8 is widened in registers.
-// Bound by the gather, from memory in decode and from L2 in prefill.
+// Bound by the gather in decode. In prefill 16-bit keys are bound by L2, and fp8 keys by the widening.
 #include "sm90/attention/few_heads/load.cuh"
 #include "sm90/attention/few_heads/merge.cuh"
 #include "sm90/attention/few_heads/score.cuh"
@@ -11,12 +11,12 @@
 INLINE void init_barriers(Shared& shared, int warp) {
   for (int stage = warp; stage < STAGES; stage += THREADS / 32) {
     barrier_init(shared_address(&shared.barriers[stage].filled), LOADERS);
-    barrier_init(shared_address(&shared.barriers[stage].weighted), 1);
-    barrier_init(shared_address(&shared.barriers[stage].drained), SLICES);
+    barrier_init(shared_address(&shared.barriers[stage].weighted), 32);
+    barrier_init(shared_address(&shared.barriers[stage].drained), SLICES * 32);
   }
   if (warp == THREADS / 32 - 1) {
-    barrier_init(shared_address(&shared.factored), SCORERS);
-    barrier_init(shared_address(&shared.factors_read), SLICES);
+    barrier_init(shared_address(&shared.factored), SCORERS * 32);
+    barrier_init(shared_address(&shared.factors_read), SLICES * 32);
     barrier_init(shared_address(&shared.summaries_delivered), 1);
     barrier_init(shared_address(&shared.pieces_delivered), 1);
   }
@@ -41,7 +41,6 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
   wait_for_inputs();
   allow_next_kernel();
   for (; turn.remains(params); turn.advance()) {
-    STAMP(1);
     const Work work = turn.work(params);
     QueryShare share(params, work);
     share.fetch();
@@ -53,12 +52,9 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
     named_sync(SCORER_BARRIER, SCORERS * 32);
     Query query;
     load_query(shared, query);
-    if (params.splits > 1) cluster_arrive_relaxed();
-    STAMP(2);
     score_tiles(params, query, tiles, {static_cast<int>(place % STAGES), place / STAGES}, shared, scorer);
     place = (place + tiles) % (2 * STAGES);
     publish_factors(params, work, shared, turn.parity);
-    STAMP(3);
   }
   if (params.splits > 1) cluster_wait();
 }
@@ -67,12 +63,10 @@ INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
   Ring<STAGES> ring;
   wait_for_inputs();
   for (Turn turn; turn.remains(params); turn.advance()) {
-    float4 pieces[SLICE_PIECES];
-    if (FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM)) sum_values<true>(shared, ring, slice, pieces);
-    else sum_values<false>(shared, ring, slice, pieces);
-    STAMP(3);
-    write_output(params, turn.work(params), shared, turn.parity, slice, pieces);
-    STAMP(7);
+    const bool is_fp8 = FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM);
+    const SliceSums sums =
+        is_fp8 ? sum_values<Fp8Values, true>(shared, ring, slice) : sum_values<PlainValues, false>(shared, ring, slice);
+    write_output(params, turn.work(params), shared, turn.parity, slice, sums);
   }
 }
 
@@ -80,20 +74,18 @@ INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_few_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  STAMP(0);
   const int warp = warp_index();
   if (elected()) init_barriers(shared, warp);
   __syncthreads();
+  if (params.splits > 1) cluster_arrive_relaxed();
   if (warp >= SCORERS + SLICES) {
     shrink_registers<56>();
-    if (params.splits > 1) cluster_arrive_relaxed();
     load_rows(params, shared, warp - SCORERS - SLICES);
     if (params.splits > 1) cluster_wait();
   } else if (warp >= SCORERS) {
     shrink_registers<104>();
     if (params.splits > 1 && threadIdx.x == SCORERS * 32) expect_deliveries(shared, params.splits);
     __syncwarp();
-    if (params.splits > 1) cluster_arrive_relaxed();
     sum_rows(params, shared, warp - SCORERS);
   } else {
     grow_registers<248>();

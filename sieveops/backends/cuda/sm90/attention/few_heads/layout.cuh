@@ -3,21 +3,15 @@
 #include "sm90/attention/fragments.cuh"
 #include "sm90/attention/softmax.cuh"
 
-#ifdef STAMPS
-#define STAMP(n) if (lane_index() == 0 && blockIdx.x == STAMP_BLOCK && (n) < 64) reinterpret_cast<volatile u32*>(STAMPS)[threadIdx.x / 32 * 64 + (n)] = clock();
-#else
-#define STAMP(n)
-#endif
-
 constexpr int HEADS = 16;
 constexpr int SCORERS = 4, SLICES = 8, LOADERS = 4;  // warps, in this order
 constexpr int THREADS = (SCORERS + SLICES + LOADERS) * 32;
 constexpr int SCORER_BARRIER = 1;
 
+constexpr int TILE = 32;
 constexpr int SLICE_DIM = VALUE_DIM / SLICES;
 constexpr int KEY_GROUPS = TILE / 8;
 constexpr int KEY_STEPS = TILE / 16;
-constexpr u32 WHOLE_TILE = FULL_WARP >> (32 - TILE);
 // To keep ldmatrix free of bank conflicts, fp8 rows are an odd number of 16 bytes, and 16-bit rows are swizzled.
 constexpr int ROW_BYTES = QUANTIZED ? RECORD_BYTES | 16 : RECORD_BYTES;
 constexpr int QUERY_ROW_BYTES = 2 * KEY_DIM + 16;
@@ -31,8 +25,9 @@ constexpr u32 PLAIN_OFFSET = static_cast<u32>(CACHE == Format::fp8_mla ? ROPE_OF
 
 constexpr float LOWEST = -3e38f;  // finite, so that a masked score minus it is not NaN
 constexpr int EXPONENT_BIAS = 127;
-constexpr int LOWEST_TOP = 16, HIGHEST_TOP = 240;
-constexpr int SCALE_LIFT = 104;  // what the scales make up of the 2^120 that widened values lack
+constexpr int LOWEST_TOP = 16, HIGHEST_TOP = 253;
+// Scales make up this much of the 2^120 that widened values lack: all that a weight under 2^16 leaves room for.
+constexpr int SCALE_LIFT = 108;
 
 // What a thread's two heads' weights are relative to: they are exp2(score - reference), and the scales are divided by
 // the power of two whose biased exponent is `top`.
@@ -42,6 +37,7 @@ struct alignas(16) TileHeader {
   u32 flags;
 };
 constexpr u32 HAS_KEYS = 1, ENDS_ROW = 2;
+constexpr u32 LONG_SCALES = 4;  // some scale needs its second term
 
 // The keys of a tile that one lane of a quad has in its fragments.
 template <class T>
@@ -66,7 +62,7 @@ constexpr int MOST_SPLITS = 16;
 
 struct StageBarriers {
   u64 filled, weighted, drained;
-  alignas(4) u8 seen[LOADERS];  // a bit for each of a loader's keys
+  u32 seen;  // a bit for each key; a byte from each loader
 };
 
 // What is handed on once a row.
@@ -75,6 +71,7 @@ struct RowState {
   float query_unscales[HEADS];
   OwnKeys<float> scales[SCORERS][SCALES][4];
   Summary scorer_summaries[SCORERS][HEADS];
+  Summary block_summaries[MOST_SPLITS][HEADS];
   float factors[HEADS];  // turn the block's sums into its share of the output
   u64 factored, factors_read, summaries_delivered, pieces_delivered;
 };
@@ -89,9 +86,6 @@ struct Shared : RowState {
     alignas(128) u8 tiles[STAGES][STAGE_BYTES];
     float4 pieces[PIECES + MOST_SPLITS - 1][32];  // from the cluster, by piece and then by sender
   };
-
-  // From the cluster, by sender.
-  INLINE Summary (*block_summaries())[HEADS] { return reinterpret_cast<Summary(*)[HEADS]>(query); }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= SCORERS);
 
@@ -101,30 +95,25 @@ struct Turn {
   u32 parity = 0;
 
   INLINE Turn() { asm("mov.u32 %0, %%clusterid.x;" : "=r"(item)); }
-  INLINE bool remains(const Params& params) const { return item < params.sources[0].batch.num_rows * params.head_groups; }
+  INLINE bool remains(const Params& params) const {
+    return item < params.sources[0].batch.num_rows * params.head_groups;
+  }
   INLINE void advance() { item += gridDim.x, parity ^= 1; }
   INLINE Work work(const Params& params) const {
     const u32 row = params.head_groups == 1 ? item : item / params.head_groups;
-    return {static_cast<int>(row), static_cast<int>(item - row * params.head_groups) * HEADS, static_cast<int>(cluster_rank())};
+    return {static_cast<int>(row), static_cast<int>(item - row * params.head_groups) * HEADS,
+            static_cast<int>(cluster_rank())};
   }
 };
 
 // Where 16 bytes of a key's record lie in its stage.
 INLINE u32 place_in_stage(int key, u32 byte) { return key * ROW_BYTES + (QUANTIZED ? byte : byte ^ key % 8 * 16); }
 
-INLINE u32 seen_keys(const StageBarriers& barriers) {
-  const u32 bytes = *reinterpret_cast<const u32*>(barriers.seen);
-  return TILE == 32 ? bytes : __byte_perm(bytes | bytes >> 4, 0, 0x4420);
-}
-
 INLINE float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
 
 INLINE void wait_on(const u64& barrier, u32 parity) { barrier_wait(shared_address(&barrier), parity); }
 
-INLINE void warp_arrive(u64& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier_arrive(shared_address(&barrier));
-}
+INLINE void arrive_on(u64& barrier) { barrier_arrive(shared_address(&barrier)); }
 
 template <bool FP16 = CACHE == Format::fp16>
 INLINE void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {

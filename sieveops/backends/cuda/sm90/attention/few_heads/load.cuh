@@ -4,6 +4,7 @@
 
 constexpr int KEYS_PER_LOADER = TILE / LOADERS;
 constexpr int TILES_PER_LOOKUP = 32 / KEYS_PER_LOADER;  // each lane looks up one key of one of them
+constexpr u32 ALL_OWN_KEYS = FULL_WARP >> (32 - KEYS_PER_LOADER);
 
 INLINE bool elected() {
   u32 chosen;
@@ -51,7 +52,8 @@ struct RowInputs {
 };
 
 // Starts this loader's copies for a tile, whose records the lanes from `first_lane` on have.
-INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_lane, u32 stage, int loader, StageBarriers& barriers) {
+INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_lane, u32 stage, int loader,
+                      StageBarriers& barriers) {
   const int lane = lane_index(), first_key = loader * KEYS_PER_LOADER;
   const u32 filled = shared_address(&barriers.filled), row = stage + (first_key + lane % KEYS_PER_LOADER) * ROW_BYTES;
   const bool copies = record && lane / KEYS_PER_LOADER * KEYS_PER_LOADER == first_lane;
@@ -59,7 +61,7 @@ INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_l
     return reinterpret_cast<const u8*>(__shfl_sync(FULL_WARP, reinterpret_cast<u64>(record), first_lane + key));
   };
   if constexpr (!QUANTIZED) {
-    // Bulk copies cannot swizzle, and into padded rows they are 30% slower. Unseen keys become zeros.
+    // Bulk copies cannot swizzle, and into padded rows they are 40% slower. Unseen keys become zeros.
 #pragma unroll
     for (int pass = 0; pass < KEYS_PER_LOADER / 4; ++pass) {
       const int key = pass * 4 + lane / 8, byte = lane % 8 * 16;
@@ -75,34 +77,34 @@ INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_l
   }
   __syncwarp();
   if (lane == 0) {
-    barriers.seen[loader] = seen;
+    reinterpret_cast<u8*>(&barriers.seen)[loader] = seen;
     barrier_arrive_expecting(filled, QUANTIZED ? __popc(seen) * RECORD_BYTES : 0);
   }
   __syncwarp();
-  if constexpr (QUANTIZED) {
-#if ISSUE == 1
-    if (seen == (1 << KEYS_PER_LOADER) - 1) {
-      const u8* records[KEYS_PER_LOADER];
+  if (QUANTIZED && seen == ALL_OWN_KEYS) {
+    // A bulk copy takes uniform operands, so lanes would issue theirs in a slow loop.
+    const u8* records[KEYS_PER_LOADER];
 #pragma unroll
-      for (int i = 0; i < KEYS_PER_LOADER; ++i) records[i] = record_of(i);
-      if (elected()) {
+    for (int key = 0; key < KEYS_PER_LOADER; ++key) records[key] = record_of(key);
+    if (elected()) {
 #pragma unroll
-        for (int i = 0; i < KEYS_PER_LOADER; ++i) bulk_copy(stage + (first_key + i) * ROW_BYTES, records[i], RECORD_BYTES, filled);
-      }
-    } else
-#endif
-    if (copies) bulk_copy(row, record, RECORD_BYTES, filled);
+      for (int key = 0; key < KEYS_PER_LOADER; ++key)
+        bulk_copy(stage + (first_key + key) * ROW_BYTES, records[key], RECORD_BYTES, filled);
+    }
+  } else if (QUANTIZED && copies) {
+    bulk_copy(row, record, RECORD_BYTES, filled);
   }
 }
 
 // A block's first tile of the first cache is sent even if it is empty, so that every row has a last tile.
-INLINE void load_source(const Params& params, const Work& work, int which, Shared& shared, int loader, Ring<STAGES>& ring, int& stamp) {
+INLINE void load_source(const Params& params, const Work& work, int which, Shared& shared, int loader,
+                        Ring<STAGES>& ring) {
   const KeySource& source = params.sources[which];
   const u32 tile_stride = params.splits * TILE, stride = TILES_PER_LOOKUP * tile_stride;
   u32 tile_column = first_tile_of(params, work, which) * TILE;
-  u32 column = tile_column + lane_index() / KEYS_PER_LOADER * tile_stride + loader * KEYS_PER_LOADER + lane_index() % KEYS_PER_LOADER;
+  u32 column = tile_column + lane_index() / KEYS_PER_LOADER * tile_stride + loader * KEYS_PER_LOADER +
+               lane_index() % KEYS_PER_LOADER;
   const RowInputs inputs(source, work.row, column);
-  if (stamp == 4) STAMP(1);
   const int position = inputs.position(column, source.width);
   int later = inputs.position(column + stride, source.width);
   const int count = inputs.count ? *inputs.count : source.width, start = inputs.start ? *inputs.start : 0;
@@ -113,13 +115,12 @@ INLINE void load_source(const Params& params, const Work& work, int which, Share
   while (tile_column < end) {
     const Location at = within_cache(source.batch, next);
     const u8* record = record_at(source, at);
-    u32 found = __ballot_sync(FULL_WARP, at.page >= 0);
+    const u32 found = __ballot_sync(FULL_WARP, at.page >= 0);
 #pragma unroll 1
     for (int lane = 0; lane < 32 && tile_column < end; lane += KEYS_PER_LOADER, tile_column += tile_stride) {
       StageBarriers& barriers = shared.barriers[ring.stage];
       wait_on(barriers.drained, ring.parity ^ 1);
-      STAMP(stamp); ++stamp;
-      copy_tile(record, v4_scales_offset(source, at), found >> lane & (1 << KEYS_PER_LOADER) - 1, lane,
+      copy_tile(record, v4_scales_offset(source, at), found >> lane & ALL_OWN_KEYS, lane,
                 shared_address(shared.tiles[ring.stage]), loader, barriers);
       ring.advance();
       if (lane == 0) {  // pages are read one lookup ahead, and positions two
@@ -133,11 +134,10 @@ INLINE void load_source(const Params& params, const Work& work, int which, Share
 
 INLINE void load_rows(const Params& params, Shared& shared, int loader) {
   Ring<STAGES> ring;
-  int stamp = 4;
   for (Turn turn; turn.remains(params); turn.advance()) {
 #pragma unroll 1
-    for (int which = 0; which < params.num_sources; ++which) load_source(params, turn.work(params), which, shared, loader, ring, stamp);
+    for (int which = 0; which < params.num_sources; ++which)
+      load_source(params, turn.work(params), which, shared, loader, ring);
   }
-  STAMP(2);
   if constexpr (CACHE != Format::fp8_mla) copies_commit(), copies_wait<0>();
 }

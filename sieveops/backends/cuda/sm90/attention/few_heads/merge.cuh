@@ -1,14 +1,15 @@
-// Ends a row. The scorers merge their softmaxes, and their cluster's, into one factor for each head's sums. In a cluster
-// the value warps then send each piece of those, in fp32, to the block that adds it up.
+// Ends a row. The scorers merge their softmaxes, and their cluster's, into one factor for each head's sums. In a
+// cluster the value warps then send each piece of those, in fp32, to the block that adds it up.
 #pragma once
 #include "sm90/attention/few_heads/query.cuh"
 #include "sm90/attention/few_heads/values.cuh"
 
 // Stores into another block's shared memory, and counts the bytes on that block's barrier.
 INLINE void send(const void* place, float4 value, const u64& barrier, u32 rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-                   "r"(address_in_block(shared_address(place), rank)), "f"(value.x), "f"(value.y), "f"(value.z),
-               "f"(value.w), "r"(address_in_block(shared_address(&barrier), rank))
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   address_in_block(shared_address(place), rank)),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+               "r"(address_in_block(shared_address(&barrier), rank))
                : "memory");
 }
 
@@ -24,9 +25,11 @@ template <int EACH>
 INLINE Summary combine(const Summary (*parts)[HEADS], int count) {
   Summary own[EACH], whole = {LOWEST, 0.0f, 0.0f, -infinity()};
 #pragma unroll
-  for (int i = 0; i < EACH; ++i) own[i] = i * 8 + place_in_octet() < count ? parts[i * 8 + place_in_octet()][head_of_octet()] : whole;
+  for (int i = 0; i < EACH; ++i)
+    own[i] = i * 8 + place_in_octet() < count ? parts[i * 8 + place_in_octet()][head_of_octet()] : whole;
 #pragma unroll
-  for (const Summary& part : own) whole.reference = fmaxf(whole.reference, part.reference), whole.max = fmaxf(whole.max, part.max);
+  for (const Summary& part : own)
+    whole.reference = fmaxf(whole.reference, part.reference), whole.max = fmaxf(whole.max, part.max);
 #pragma unroll
   for (int step = 1; step < 8; step *= 2) {
     whole.reference = fmaxf(whole.reference, __shfl_xor_sync(FULL_WARP, whole.reference, step));
@@ -47,13 +50,13 @@ INLINE Summary combine(const Summary (*parts)[HEADS], int count) {
 }
 
 INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& shared, const Summary& own) {
-  cluster_wait();  // every block has read its queries, whose place the summaries take
+  cluster_wait();  // every block's barriers are ready
   for (int rank = place_in_octet(); rank < params.splits; rank += 8)
-    send(&shared.block_summaries()[work.split][head_of_octet()], {own.reference, own.total, own.rounded_total, own.max},
+    send(&shared.block_summaries[work.split][head_of_octet()], {own.reference, own.total, own.rounded_total, own.max},
          shared.summaries_delivered, rank);
   cluster_arrive_relaxed();
   wait_on(shared.summaries_delivered, 0);
-  return combine<MOST_SPLITS / 8>(shared.block_summaries(), params.splits);
+  return combine<MOST_SPLITS / 8>(shared.block_summaries, params.splits);
 }
 
 // The scorers' part. An empty head gives 0 whatever its sink.
@@ -68,7 +71,7 @@ INLINE void publish_factors(const Params& params, const Work& work, Shared& shar
   const bool writes = place_in_octet() == 0;
   wait_on(shared.factors_read, parity ^ 1);
   if (writes) shared.factors[head_of_octet()] = whole.total == 0.0f ? 0.0f : factor;
-  warp_arrive(shared.factored);
+  arrive_on(shared.factored);
   if (writes && work.split == 0 && head < params.heads) {
     const i64 cell = static_cast<i64>(work.row) * params.heads + head;
     if (params.lse) params.lse[cell] = (whole.reference + __log2f(whole.total)) * LN_2;
@@ -90,19 +93,17 @@ INLINE void write_piece(const Params& params, const Work& work, int piece, float
   }
 }
 
-INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& shared, u32 slice, const float4 (&pieces)[SLICE_PIECES]) {
+INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& shared, u32 slice,
+                              const float4 (&pieces)[SLICE_PIECES]) {
   const u32 lane = lane_index(), splits = params.splits;
   const u32 reciprocal = static_cast<u32>(__fdividef(4096.0f, splits)) + 1;  // exact enough for 64 pieces
   cluster_wait();  // every block is done with its tiles, whose place the pieces take
-  STAMP(4);
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
     const u32 piece = slice * SLICE_PIECES + i, first = (piece * reciprocal >> 12) * splits;
     send(&shared.pieces[first + work.split][lane], pieces[i], shared.pieces_delivered, piece - first);
   }
-  STAMP(5);
   wait_on(shared.pieces_delivered, 0);
-  STAMP(6);
 #pragma unroll 1
   for (u32 first = slice * splits; first + work.split < PIECES; first += SLICES * splits) {
     float4 sums = {};
@@ -120,16 +121,19 @@ INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& sh
 }
 
 // The value warps' part.
-INLINE void write_output(const Params& params, const Work& work, Shared& shared, u32 parity, u32 slice, float4 (&pieces)[SLICE_PIECES]) {
+INLINE void write_output(const Params& params, const Work& work, Shared& shared, u32 parity, u32 slice,
+                         const SliceSums& sums) {
   if (params.splits > 1) cluster_wait(), cluster_arrive_relaxed();
   wait_on(shared.factored, parity);
-  const float factors[2] = {shared.factors[lane_index() / 4], shared.factors[8 + lane_index() / 4]};
+  float4 pieces[SLICE_PIECES];
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
-    const float4 sums = pieces[i];
-    pieces[i] = {sums.x * factors[i % 2], sums.y * factors[i % 2], sums.z * factors[i % 2], sums.w * factors[i % 2]};
+    const float factor = shared.factors[i % 2 * 8 + lane_index() / 4] * sums.lacking;
+    const float4 own = sums.pieces[i];
+    pieces[i] = {own.x * factor * sums.top, own.y * factor * sums.top, own.z * factor * sums.top,
+                 own.w * factor * sums.top};
   }
-  warp_arrive(shared.factors_read);
+  arrive_on(shared.factors_read);
   if (params.splits > 1) return add_up_in_cluster(params, work, shared, slice, pieces);
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) write_piece(params, work, slice * SLICE_PIECES + i, pieces[i]);

@@ -3,7 +3,9 @@
 #pragma once
 #include "sm90/attention/few_heads/layout.cuh"
 
-using Query = u32[KEY_DIM / 16][4];
+// Beside fp8 dimensions the registers have no room for the others, which stay in shared memory.
+constexpr int HELD_DIM = QUANTIZED ? FP8_DIM : KEY_DIM;
+using Query = u32[HELD_DIM / 16][4];
 
 // Read anew at each use, so that what a row's start and end derive from it is not held in registers between them.
 INLINE u32 scorer_thread() {
@@ -33,7 +35,8 @@ struct QueryShare {
 
   INLINE void fetch() {
 #pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) chunks[i] = reinterpret_cast<const uint4*>(i < CHUNKS - 1 ? front + i * 64 : tail)[place_in_octet()];
+    for (int i = 0; i < CHUNKS; ++i)
+      chunks[i] = reinterpret_cast<const uint4*>(i < CHUNKS - 1 ? front + i * 64 : tail)[place_in_octet()];
   }
 
   // The largest biased exponent among the head's dimensions that meet fp8 keys.
@@ -42,7 +45,8 @@ struct QueryShare {
 #pragma unroll
     for (int i = 0; i < 2 * FP8_DIM / 64; ++i) {
       const uint4 chunk = chunks[i / 2];
-      largest = __vimax3_u16x2(largest, (i % 2 ? chunk.x : chunk.y) & 0x7f807f80u, (i % 2 ? chunk.z : chunk.w) & 0x7f807f80u);
+      largest =
+          __vimax3_u16x2(largest, (i % 2 ? chunk.x : chunk.y) & 0x7f807f80u, (i % 2 ? chunk.z : chunk.w) & 0x7f807f80u);
     }
     int exponent = max(largest >> 23, largest >> 7 & 0xff);
 #pragma unroll
@@ -54,7 +58,9 @@ struct QueryShare {
     const int shift = QUANTIZED ? max(exponent(), 15) - 14 : EXPONENT_BIAS, part = place_in_octet();
     if (QUANTIZED && part == 0) shared.query_unscales[head_of_octet()] = power_of_two(shift);
     const float scale = power_of_two(2 * EXPONENT_BIAS - shift);
-    const auto narrow = [scale](u32 pair) { return pack_fp16(bf16_to_float(pair) * scale, __uint_as_float(pair & 0xffff0000u) * scale); };
+    const auto narrow = [scale](u32 pair) {
+      return pack_fp16(bf16_to_float(pair) * scale, __uint_as_float(pair & 0xffff0000u) * scale);
+    };
 #pragma unroll
     for (int i = 0; i < CHUNKS; ++i) {
       u8* line = shared.query[head_of_octet()] + i * 128;
@@ -70,8 +76,11 @@ struct QueryShare {
   }
 };
 
+INLINE void load_query_step(const Shared& shared, int dim, u32 (&words)[4]) {
+  load_matrices(words, shared_address(shared.query[lane_index() % 16]) + lane_index() / 16 * 16 + 2 * dim);
+}
+
 INLINE void load_query(const Shared& shared, Query& query) {
-  const u32 row = shared_address(shared.query[lane_index() % 16]) + lane_index() / 16 * 16;
 #pragma unroll
-  for (int step = 0; step < KEY_DIM / 16; ++step) load_matrices(query[step], row + step * 32);
+  for (int dim = 0; dim < HELD_DIM; dim += 16) load_query_step(shared, dim, query[dim / 16]);
 }

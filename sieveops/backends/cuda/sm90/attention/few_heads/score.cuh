@@ -5,49 +5,56 @@
 constexpr int SCORES = TILE / 2;  // of a thread
 
 // Lane i puts key i's scales where the fragments want them. `top` rises in steps of 16, so scorers mostly agree on it.
-INLINE void publish_scales(u32 tile, u32 seen, int& top, OwnKeys<float> (&exact)[SCALES][4], TileWeights& weights) {
-  const int key = lane_index() % TILE;
+// Returns whether any has more bits than a bf16.
+INLINE bool publish_scales(u32 tile, u32 seen, int& top, OwnKeys<float> (&exact)[SCALES][4], TileWeights& weights) {
+  const int key = lane_index();
   float scales[SCALES], largest = 0.0f;
-  const uint4 stored = load_shared_chunk(tile + key * ROW_BYTES + (CACHE == Format::fp8_v4 ? RECORD_BYTES : MLA_SCALES_OFFSET));
+  const uint4 stored =
+      load_shared_chunk(tile + key * ROW_BYTES + (CACHE == Format::fp8_v4 ? RECORD_BYTES : MLA_SCALES_OFFSET));
   const u32 words[] = {stored.x, stored.y, stored.z, stored.w};
 #pragma unroll
   for (int i = 0; i < SCALES; ++i) {
-    scales[i] = CACHE == Format::fp8_v4 ? ue8m0_to_float(words[i / 4] >> i % 4 * 8 & 0xff) : __uint_as_float(words[i % 4]);
+    scales[i] =
+        CACHE == Format::fp8_v4 ? ue8m0_to_float(words[i / 4] >> i % 4 * 8 & 0xff) : __uint_as_float(words[i % 4]);
     if (!(seen >> key & 1)) scales[i] = 0.0f;
     largest = fmaxf(largest, fabsf(scales[i]));
   }
   top = max(top, min(__reduce_max_sync(FULL_WARP, __float_as_int(largest) >> 23) + 16 & ~15, HIGHEST_TOP));
   const int owner = key / 2 % 4, place = key / 8 * 2 + key % 2;
 #pragma unroll
-  for (int i = 0; i < SCALES && lane_index() < TILE; ++i) {
+  for (int i = 0; i < SCALES; ++i) {
     const float scale = scales[i] * power_of_two(2 * EXPONENT_BIAS - top);
     const float lifted = scale * power_of_two(EXPONENT_BIAS + SCALE_LIFT);
     const u16 leading = __float_as_uint(lifted) >> 16;
     exact[i][owner].of[place] = scale;
     weights.scales[i][0][owner].of[place] = leading;
-    if constexpr (SCALE_TERMS > 1) weights.scales[i][1][owner].of[place] = pack_bf16(lifted - bf16_to_float(leading), 0.0f);
+    if constexpr (SCALE_TERMS > 1)
+      weights.scales[i][1][owner].of[place] = pack_bf16(lifted - bf16_to_float(leading), 0.0f);
   }
   __syncwarp();
+  return SCALE_TERMS > 1 &&
+         __any_sync(FULL_WARP, seen >> key & 1 && (stored.x | stored.y | stored.z | stored.w) & 0xffff);
 }
 
-INLINE void score_fp8_dims(const Query& query, u32 stage, const OwnKeys<float> (&scales)[SCALES][4], float (&scores)[SCORES]) {
-  constexpr int STEPS = 4 / KEY_GROUPS;
-  const u32 rows = stage + lane_index() % TILE * ROW_BYTES + lane_index() / TILE * 16;
+INLINE void score_fp8_dims(const Query& query, u32 stage, const OwnKeys<float> (&scales)[SCALES][4],
+                           float (&scores)[SCORES]) {
 #pragma unroll
   for (int scale = 0; scale < SCALES; ++scale) {
+    // Never taken. In one run of code ptxas would leave all the scaling for last, and spill the dots that await it.
+    if (scale == (SCALES + 1) / 2 && !__reduce_or_sync(FULL_WARP, stage)) return;
     float dots[SCORES] = {};
 #pragma unroll
-    for (int dim = scale * SCALE_DIM; dim < (scale + 1) * SCALE_DIM; dim += STEPS * 16) {
+    for (int dim = scale * SCALE_DIM; dim < (scale + 1) * SCALE_DIM; dim += 16) {
       u32 keys[4];
-      load_matrices(keys, rows + dim);
+      load_matrices(keys, stage + place_in_stage(lane_index(), dim));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int step = i / KEY_GROUPS, group = i % KEY_GROUPS;
+      for (int group = 0; group < KEY_GROUPS; ++group) {
         u32 low, high;
         asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
             "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
-            : "=r"(low), "=r"(high) : "r"(keys[i]));
-        mma<true>(dots + group * 4, query[dim / 16 + step], low, high);
+            : "=r"(low), "=r"(high)
+            : "r"(keys[group]));
+        mma<true>(dots + group * 4, query[dim / 16], low, high);
       }
     }
     const OwnKeys<float> own = scales[scale][lane_index() % 4];
@@ -56,25 +63,31 @@ INLINE void score_fp8_dims(const Query& query, u32 stage, const OwnKeys<float> (
   }
 }
 
-INLINE void score_plain_dims(const Query& query, u32 stage, float (&scores)[SCORES]) {
+INLINE void score_plain_dims(const Query& query, const Shared& shared, u32 stage, float (&scores)[SCORES]) {
   const int key = lane_index() / 16 * 8 + lane_index() % 8, byte = lane_index() / 8 % 2 * 16;
 #pragma unroll
-  for (int dim = FP8_DIM; dim < KEY_DIM; dim += 16)
+  for (int dim = FP8_DIM; dim < KEY_DIM; dim += 16) {
+    u32 words[4];
+    if constexpr (QUANTIZED)
+      load_query_step(shared, dim, words);
+    else
+      memcpy(words, query[dim / 16], sizeof(words));
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; ++step) {
       u32 keys[4];
       const u32 line = stage + step * 16 * ROW_BYTES + PLAIN_OFFSET + dim / 64 * 128;
       load_matrices(keys, line + place_in_stage(key, dim % 64 * 2 + byte));
-      mma(scores + step * 8, query[dim / 16], keys[0], keys[1]);
-      mma(scores + step * 8 + 4, query[dim / 16], keys[2], keys[3]);
+      mma(scores + step * 8, words, keys[0], keys[1]);
+      mma(scores + step * 8 + 4, words, keys[2], keys[3]);
     }
+  }
 }
 
 // The softmax of one scorer's tiles, for a thread's two heads. References are whole numbers, so that the value warps
 // can rescale weights exactly. bf16 has the range for steps so wide that scorers mostly agree, and nothing is rescaled.
 struct ScorerSoftmax {
   static constexpr float STEP = CACHE == Format::fp16 ? 1.0f : 16.0f;
-  static constexpr float WEIGHT_LIFT = CACHE == Format::fp16 ? 0x1p15f : 1.0f;
+  static constexpr float WEIGHT_LIFT = CACHE == Format::fp16 ? 0x1p14f : 1.0f;
 
   float references[2] = {LOWEST, LOWEST};
   float totals[2] = {}, rounded_totals[4] = {};
@@ -83,10 +96,10 @@ struct ScorerSoftmax {
   INLINE void weigh(float (&scores)[SCORES], uint4 (&fragments)[KEY_STEPS][32]) {
 #pragma unroll
     for (int i = 0; i < SCORES; i += 2) maxima[i / 2 % 2] = fmaxf(maxima[i / 2 % 2], fmaxf(scores[i], scores[i + 1]));
-    if (__any_sync(FULL_WARP, maxima[0] > references[0] || maxima[1] > references[1])) {
+    if (__any_sync(FULL_WARP, maxima[0] - references[0] >= STEP || maxima[1] - references[1] >= STEP)) {
 #pragma unroll
       for (int head = 0; head < 2; ++head) {
-        const float raised = fmaxf(ceilf(quad_max(maxima[head]) / STEP) * STEP, references[head]);
+        const float raised = fmaxf(floorf(quad_max(maxima[head]) / STEP) * STEP, references[head]);
         const float factor = fast_exp2(references[head] - raised);
         totals[head] *= factor;
         rounded_totals[2 * head] *= factor;
@@ -112,14 +125,16 @@ struct ScorerSoftmax {
   INLINE void summarize(Summary (&summaries)[HEADS]) const {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      const Summary summary = {references[head], quad_sum(totals[head]), rounded_totals[2 * head], quad_max(maxima[head])};
+      const Summary summary = {references[head], quad_sum(totals[head]), rounded_totals[2 * head],
+                               quad_max(maxima[head])};
       if (lane_index() % 4 == 0) summaries[head * 8 + lane_index() / 4] = summary;
     }
   }
 };
 
 // `ring` is at the row's first tile.
-INLINE void score_tiles(const Params& params, const Query& query, int tiles, Ring<STAGES> ring, Shared& shared, int scorer) {
+INLINE void score_tiles(const Params& params, const Query& query, int tiles, Ring<STAGES> ring, Shared& shared,
+                        int scorer) {
   const int lane = lane_index();
   ScorerSoftmax softmax;
   int top = LOWEST_TOP;
@@ -130,33 +145,31 @@ INLINE void score_tiles(const Params& params, const Query& query, int tiles, Rin
     // A parity tells only two laps apart, and the stage's last lap was another scorer's.
     if constexpr (STAGES % SCORERS) wait_on(barriers.drained, ring.parity ^ 1);
     wait_on(barriers.filled, ring.parity);
-    STAMP(4 + tile / 4 * 3);
-    const u32 seen = seen_keys(barriers);
+    const u32 seen = barriers.seen;
+    u32 flags = tile == tiles - 1 ? ENDS_ROW : 0;
     if (seen) {
+      flags |= HAS_KEYS;
       const u32 stage = shared_address(shared.tiles[ring.stage]);
       float scores[SCORES] = {};
       if constexpr (QUANTIZED) {
-        publish_scales(stage, seen, top, shared.scales[scorer], weights);
+        if (publish_scales(stage, seen, top, shared.scales[scorer], weights)) flags |= LONG_SCALES;
         score_fp8_dims(query, stage, shared.scales[scorer], scores);
         const float* unscales = shared.query_unscales + lane / 4;
         rescale_by_head(scores, {unscales[0] * power_of_two(top), unscales[8] * power_of_two(top)});
       }
-      score_plain_dims(query, stage, scores);
+      score_plain_dims(query, shared, stage, scores);
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) scores[i] = __fmul_rn(scores[i], params.scale_log2);
-      if (seen != WHOLE_TILE) {
+      if (seen != FULL_WARP) {
         const u32 own = seen >> lane % 4 * 2;
 #pragma unroll
         for (int i = 0; i < SCORES; ++i)
           if (!(own >> (i / 4 * 8 + i % 2) & 1)) scores[i] = -infinity();
       }
-      STAMP(5 + tile / 4 * 3);
       softmax.weigh(scores, weights.fragments);
     }
-    const u32 flags = (seen ? HAS_KEYS : 0) | (tile == tiles - 1 ? ENDS_ROW : 0);
     if (lane % 4 == 0) weights.headers[lane / 4] = {{softmax.references[0], softmax.references[1]}, top, flags};
-    warp_arrive(barriers.weighted);
-    STAMP(6 + tile / 4 * 3);
+    arrive_on(barriers.weighted);
   }
   softmax.summarize(shared.scorer_summaries[scorer]);
 }
