@@ -16,8 +16,6 @@ ROW_BYTES = 128
 _OUTPUTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _PASS_COLUMNS = 64
 _WARP_KEYS = 32
-_MAX_DECODE_REQUESTS = 256
-_MAX_DECODE_LENGTHS = 512
 _RAGGED_PASSES = 4  # up to here a tile costs what reading it does, so equal counts of tiles are equal work
 _FEW_PASSES = 64  # over all rows: with no more, a quick start counts for more than a large group
 
@@ -42,8 +40,6 @@ class Shape(NamedTuple):
             ("PASSES", self.passes),
             ("BLOCKS_PER_SM", self.blocks_per_sm),
             ("SHARED_BYTES", self.shared_bytes(self.passes)),
-            ("MAX_REQUESTS", _MAX_DECODE_REQUESTS),
-            ("MAX_LENGTHS", _MAX_DECODE_LENGTHS),
             ("HEADS", padded_heads),
             ("OUTPUT", _OUTPUTS[dtype]),
         )
@@ -105,7 +101,7 @@ def plan(batch: Batch, cache: PagedCache, heads: int, num_rows: int, rows: range
 
 def _suits_decode(batch: Batch, cache: PagedCache) -> bool:
     has_key_runs = cache.page_size >= _WARP_KEYS and cache.fields.values.stride(1) == cache.dim == ROW_BYTES
-    fits = batch.num_requests <= _MAX_DECODE_REQUESTS and batch.lengths.numel() <= _MAX_DECODE_LENGTHS
+    fits = batch.num_requests <= DECODE.threads and batch.lengths.numel() <= 2 * DECODE.threads
     return batch.block_table is not None and cache.page_size.bit_count() == 1 and has_key_runs and fits
 
 

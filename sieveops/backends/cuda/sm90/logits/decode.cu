@@ -1,14 +1,13 @@
 // Logits for a few rows a request, from pages whose runs of 32 keys are contiguous. Reading the keys is the bound, and
 // in a small batch the latency of getting to them.
 //
-// While the previous kernel still runs, a block finds its share of the tiles (line.cuh), looks up
-// their pages and asks L2 for the first keys. That is a guess, as that kernel may yet change any input. Once it has
-// finished, the block reads lengths and pages again alongside its first keys, and starts over if they differ.
+// While the previous kernel still runs, a block finds its share of the tiles (line.cuh) and looks up their pages. That
+// is a guess, as that kernel may yet change any input. Once it has finished, the block reads lengths and pages again
+// alongside its first keys, and starts over if they differ.
 #include "sm90/logits/line.cuh"
 #include "sm90/logits/score.cuh"
 
 constexpr int LISTED_TILES = 32;  // are looked up at once, one by each lane
-constexpr int RUN_BYTES = WARP_KEYS * ROW_BYTES;
 
 // A warp's keys in one tile; null if they lie past the length or outside the cache.
 struct alignas(16) KeyRun {
@@ -51,12 +50,6 @@ INLINE void prefetch(const void* address, bool wanted) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}" ::"l"(address), "r"(+wanted));
 }
 
-INLINE void prefetch_keys(const Params& params, KeyRun run) {
-  if (!run.keys) return;
-  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(run.keys), "n"(RUN_BYTES));
-  prefetch(run.scales + lane_index() * params.scale_stride, true);
-}
-
 INLINE void prefetch_queries(const Params& params, Rows rows) {
 #pragma unroll
   for (int first = 0; first < PASSES * PASS_COLUMNS; first += THREADS) {
@@ -94,10 +87,7 @@ INLINE Share begin_share(const Params& params, Shared& shared, int warp) {
     const PageLookup lookup = list_tiles(params, shared, share, 0, warp);
     const Rows rows = shared.rows[warp][0];
     const KeyRun run = shared.runs[warp][0];
-    if (is_guess) {
-      prefetch_keys(params, run);
-      prefetch_queries(params, rows);
-    }
+    prefetch_queries(params, rows);
     note_lengths(shared.line.view(params.batch), rows.request, rows.first, rows.count, shared.records);
     wait_for_inputs();
     allow_next_kernel();  // no sooner: the top-k kernel reads the lengths before its own wait

@@ -6,7 +6,6 @@
 #include "sm90/logits/params.cuh"
 
 constexpr int TILE_KEYS = WARPS * WARP_KEYS;
-static_assert(MAX_REQUESTS <= THREADS && MAX_LENGTHS % THREADS == 0, "a thread measures one request");
 
 // Bypasses L1, where a value that the previous kernel has yet to write would linger.
 INLINE int peek(const int* address, bool wanted) {
@@ -18,9 +17,9 @@ INLINE int peek(const int* address, bool wanted) {
   return value;
 }
 
-// A thread's part of the batch's lengths and bounds.
+// A thread's part of the batch's lengths and bounds. The launcher allows a request and two lengths for each thread.
 struct Snapshot {
-  static constexpr int LENGTH_WORDS = MAX_LENGTHS / THREADS, WORDS = LENGTH_WORDS + 2;
+  static constexpr int LENGTH_WORDS = 2, WORDS = LENGTH_WORDS + 2;
   int words[WORDS];
 
   INLINE explicit Snapshot(const BatchView& batch) {
@@ -60,7 +59,7 @@ struct Line {
   // The batch as it was when the line was measured.
   INLINE BatchView view(BatchView batch) const {
     batch.lengths = words;
-    batch.bounds = batch.bounds ? words + MAX_LENGTHS : nullptr;
+    batch.bounds = batch.bounds ? words + Snapshot::LENGTH_WORDS * THREADS : nullptr;
     return batch;
   }
 
