@@ -18,6 +18,7 @@ from sieveops.conformance import compare, oracle
 from sieveops.conformance._buffers import GUARD_BYTES, Buffers, copy_of, storage_bytes, view_like
 from sieveops.dispatch import Explanation
 from sieveops.ops import explain
+from sieveops.ops._explain import bind
 from sieveops.ops._op import BY_NAME
 
 _OUR_KERNELS = ("torch", "triton", "cuda", "cuda_sm90", "cuda_sm100")
@@ -200,11 +201,7 @@ def same_memory(got: PagedCache, want: PagedCache) -> None:
 
 def _unwritten_result(call: Call) -> Tensor:
     """What the op would allocate for its first result."""
-    bound = inspect.signature(call.op).bind(**call.arguments)
-    bound.apply_defaults()
-    del bound.arguments["backend"]
-    contract = BY_NAME[call.op.__name__]
-    record = contract.call_type(**bound.arguments)
+    contract, record = bind(call.op, (), call.arguments)
     contract.check(record)
     contract.allocate(record)
     return record.out

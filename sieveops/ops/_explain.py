@@ -7,7 +7,7 @@ from typing import Any
 from sieveops.dispatch import Explanation, Hardware
 from sieveops.dispatch._hardware import probe
 from sieveops.dispatch._selection import resolve
-from sieveops.ops._op import BY_NAME
+from sieveops.ops._op import BY_NAME, Op
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -22,13 +22,17 @@ def explain_on(
     hardware: Hardware | None, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Explanation:
     """`explain` as if the tensors were on that chip; with None, on their own."""
+    contract, call = bind(op, args, kwargs)
+    device = contract.check(call).device
+    return resolve(contract.describe(call, hardware or probe(device)), kwargs.get("backend"), contract.parts)
+
+
+def bind(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Op[Any], Any]:
+    """An op function's contract, and the unchecked record that it would make of these arguments."""
     name = getattr(op, "__name__", "")
     if name not in BY_NAME or not op.__module__.startswith("sieveops.ops."):
         raise TypeError(f"op must be one of the op functions, such as sieveops.topk, got {op!r}")
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
-    backend = bound.arguments.pop("backend")
-    contract = BY_NAME[name]
-    call = contract.call_type(**bound.arguments)
-    device = contract.check(call).device
-    return resolve(contract.describe(call, hardware or probe(device)), backend, contract.parts)
+    del bound.arguments["backend"]
+    return BY_NAME[name], BY_NAME[name].call_type(**bound.arguments)

@@ -1,6 +1,5 @@
 """Every Triton kernel compiles for each chip with no GPU, fits its memories and holds its matrix opcode."""
 
-import inspect
 import re
 import subprocess
 from functools import partial
@@ -20,7 +19,7 @@ from sieveops.conformance._builders import BF16, FP16, FP32
 from sieveops.conformance._scenes import INDEX_FORMATS, KV_FORMATS
 from sieveops.conformance._trial import Trial
 from sieveops.dispatch._hardware import KNOWN_HARDWARE
-from sieveops.ops._op import BY_NAME
+from sieveops.ops._explain import bind
 
 TENSOR_MEMORY_COLUMNS = 512
 BLACKWELL = {
@@ -91,11 +90,7 @@ class Recorder(Device):
 def checked_call(builder):
     """The op's contract, and the record that it would hand to a backend."""
     call = builder(Trial("triton", torch.device("cpu"), "gate"))
-    bound = inspect.signature(call.op).bind(**call.arguments)
-    bound.apply_defaults()
-    del bound.arguments["backend"]
-    contract = BY_NAME[call.op.__name__]
-    record = contract.call_type(**bound.arguments)
+    contract, record = bind(call.op, (), call.arguments)
     contract.check(record)
     contract.allocate(record)
     contract.normalize(record)
