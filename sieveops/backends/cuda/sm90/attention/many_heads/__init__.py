@@ -18,12 +18,15 @@ def variants(keys: Keys) -> Iterator[KernelSpec]:
 
 def plans(shape: Shape) -> Iterator[Plan]:
     spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
-    clusters = shape.rows * head_groups
+    clusters, tile_microseconds = shape.rows * head_groups, 2.1 if shape.keys.quantized else 1.6
     for splits in range(1, MOST_SPLITS + 1):
         if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
             tiles = -(-shape.columns // (_TILE * splits))
-            time = -(-clusters // resident) * (8.0 + 0.05 * splits + tiles * (3.2 if shape.keys.quantized else 1.8))
-            yield Plan(time, spec, clusters * splits, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
+            waves, work = -(-clusters // resident), tiles * tile_microseconds
+            # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.
+            time = 6.0 + waves * (work + 3.0) if splits == 1 else waves * (work + 12.0 + 0.2 * splits)
+            blocks = min(clusters, resident) if splits == 1 else clusters * splits
+            yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
 
 
 def invariant_plan(shape: Shape) -> Plan:
@@ -33,4 +36,4 @@ def invariant_plan(shape: Shape) -> Plan:
 
 @cache
 def _spec(keys: Keys) -> KernelSpec:
-    return kernel_spec("many_heads", keys, _SHARED_BYTES, "HGMMA", HELD_HALVES=0 if keys.quantized else 2)
+    return kernel_spec("many_heads", keys, _SHARED_BYTES, "HGMMA")

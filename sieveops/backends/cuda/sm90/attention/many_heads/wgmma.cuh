@@ -1,6 +1,6 @@
 // The warpgroup matrix instructions of the many-heads kernel, on 16-bit operands with 128-byte swizzle.
 #pragma once
-#include "sm90/attention/problem.cuh"
+#include "sm90/attention/many_heads/shared.cuh"
 #include "sm90/hopper.cuh"
 
 #define OPERANDS_0_TO_31 \
@@ -15,26 +15,29 @@
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define WGMMA(SHAPE, ...)                                                       \
-  if constexpr (CACHE == Format::fp16)                                          \
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " __VA_ARGS__); \
-  else                                                                          \
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32.bf16.bf16 " __VA_ARGS__)
+#define WGMMA_OF(TYPE, ADDS, SHAPE, ...)                             \
+  asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, " ADDS ", 0;\n" \
+               "wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPE "." TYPE " " __VA_ARGS__)
+#define WGMMA(...)                                                   \
+  if constexpr (CACHE == Format::fp16) WGMMA_OF("f16", __VA_ARGS__); \
+  else WGMMA_OF("bf16", __VA_ARGS__)
+
+INLINE u64 panel_descriptor(u32 panel) { return matrix_descriptor(panel, 16, ATOM_BYTES, Swizzle::bytes128); }
 
 // sums (+)= a b^T for 64 keys, with the queries in registers.
-template <bool ADD>
+template <bool ADDS>
 INLINE void score_keys(float (&sums)[32], const u32 (&a)[4], u64 b) {
-  WGMMA("m64n64k16", "{" OPERANDS_0_TO_31 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"
-        : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD ? 1 : 0));
+  WGMMA("%37", "m64n64k16", "{" OPERANDS_0_TO_31 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 0;\n}"
+        : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADDS ? 1 : 0));
 }
 
-// The same, with the queries in shared memory.
+// sums += a b^T, with the queries in shared memory.
 INLINE void score_keys(float (&sums)[32], u64 a, u64 b) {
-  WGMMA("m64n64k16", "{" OPERANDS_0_TO_31 "}, %32, %33, 1, 1, 1, 0, 0;" : SUMS_32(0) : "l"(a), "l"(b));
+  WGMMA("1", "m64n64k16", "{" OPERANDS_0_TO_31 "}, %32, %33, adds, 1, 1, 0, 0;\n}" : SUMS_32(0) : "l"(a), "l"(b));
 }
 
-// sums += a b for 16 keys and 256 dimensions.
-INLINE void weigh_values(float (&sums)[128], u64 a, u64 b) {
-  WGMMA("m64n256k16", "{" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_127 "}, %128, %129, 1, 1, 1, 0, 1;"
-        : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96) : "l"(a), "l"(b));
+// sums (+)= a b for 16 keys and 256 dimensions.
+INLINE void weigh_values(float (&sums)[128], u64 a, u64 b, bool adds) {
+  WGMMA("%130", "m64n256k16", "{" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_127 "}, %128, %129, adds, 1, 1, 0, 1;\n}"
+        : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96) : "l"(a), "l"(b), "r"(static_cast<u32>(adds)));
 }

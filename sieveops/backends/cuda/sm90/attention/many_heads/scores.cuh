@@ -1,0 +1,113 @@
+// The score warpgroup: it keeps a task's queries in registers, and turns each tile of keys into softmax weights.
+#pragma once
+#include "sm90/attention/many_heads/output.cuh"
+#include "sm90/attention/many_heads/wgmma.cuh"
+
+constexpr int REGISTER_STEPS = VALUE_DIM / 16 - 1;
+
+// Weights are handed over only once the next scores are under way, so that their product keeps the tensor cores busy
+// during the next softmax. With fp8 keys the value warps are the slower side, and go first.
+constexpr bool HOLDS_WEIGHTS = !QUANTIZED;
+
+using Queries = u32[REGISTER_STEPS][4];
+
+// Moves the queries out of their stage.
+INLINE void take_queries(Queries& queries, Shared& shared, u32 stage, int warp) {
+  if constexpr (ROPE) {
+    uint4 chunks[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) chunks[i] = load_shared_chunk(stage + PANEL_OFFSET + (i * 128 + threadIdx.x) * 16);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) reinterpret_cast<uint4*>(shared.query_rope)[i * 128 + threadIdx.x] = chunks[i];
+  }
+  const int head = warp * 16 + lane_index() % 16, side = lane_index() / 16;
+  const auto chunk = [&](int step) { return stage + step / 4 * ATOM_BYTES + (in_groups(head, side) ^ step % 4 * 32); };
+  shared.query_end[side][head] = load_shared_chunk(chunk(REGISTER_STEPS));
+#pragma unroll
+  for (int step = 0; step < REGISTER_STEPS; ++step) load_matrices(queries[step], chunk(step));
+}
+
+INLINE void issue_scores(float (&scores)[32], const Queries& queries, const Shared& shared, u32 stage) {
+  const u64 keys = matrix_descriptor(stage, 16, GROUP_BYTES, Swizzle::bytes128);
+  const u64 query_end = matrix_descriptor(shared_address(shared.query_end), HEADS * 16, 8 * 16, Swizzle::none);
+  const u64 query_rope = panel_descriptor(shared_address(shared.query_rope));
+  const auto keys_at = [keys](int step) { return keys + step / 4 * (ATOM_BYTES / 16) + step % 4 * 2; };
+  wgmma_fence();
+  score_keys<false>(scores, queries[0], keys);
+  score_keys(scores, query_end, keys_at(REGISTER_STEPS));
+#pragma unroll
+  for (int step = 0; step < (ROPE ? 4 : 0); ++step)
+    score_keys(scores, query_rope + step * 2, panel_descriptor(stage + PANEL_OFFSET) + step * 2);
+#pragma unroll
+  for (int step = 1; step < REGISTER_STEPS; ++step) score_keys<true>(scores, queries[step], keys_at(step));
+  wgmma_commit();
+}
+
+INLINE void scale_and_mask(float (&scores)[32], float scale, u64 seen) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) scores[i] = __fmul_rn(scores[i], scale);
+  if (!~seen) return;
+  const u64 own = seen >> lane_index() % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < 32; ++i)
+    if (!(own >> (i / 4 * 8 + i % 2) & 1)) scores[i] = -infinity();
+}
+
+INLINE void store_weights(const float (&weights)[32], u32 stage, int warp) {
+  const u32 row = stage + PANEL_OFFSET + in_panel(warp * 16 + lane_index() % 16, lane_index() / 16);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const auto pair = [&](int i) { return pack_elements(weights[step * 8 + 2 * i], weights[step * 8 + 2 * i + 1]); };
+    store_matrices(row ^ step * 32, pair(0), pair(1), pair(2), pair(3));
+  }
+}
+
+INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& queries, Ring<STAGES>& ring, int tiles,
+                           int warp) {
+  Softmax softmax;
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+    const u32 stage = shared_address(shared.stages[ring.stage]);
+    float scores[32], factors[2];
+    await(shared.filled[ring.stage], ring.parity);
+    async_proxy_fence();  // in the value warps it would also wait for their next copies
+    issue_scores(scores, queries, shared, stage);
+    if (HOLDS_WEIGHTS && tile > 0) arrive(shared.scored[ring.previous()]);
+    const u64 seen = *reinterpret_cast<const u64*>(shared.seen[ring.stage]);
+    wgmma_wait<0>();
+    pin_registers(scores);
+
+    scale_and_mask(scores, params.scale_log2, seen);
+    softmax.raise(scores, factors);
+    if (lane_index() % 4 == 0) shared.factors[ring.stage][threadIdx.x / 4] = {factors[0], factors[1]};
+    named_sync(SCORE_BARRIER, 32 * SCORE_WARPS);  // every warp has read the rope that the weights replace
+    softmax.to_weights(scores);
+    store_weights(scores, stage, warp);
+    if (!HOLDS_WEIGHTS || tile == tiles - 1) {
+      async_proxy_fence();
+      arrive(shared.scored[ring.stage]);
+    }
+  }
+  return softmax;
+}
+
+INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
+  Ring<STAGES> ring;
+  float2 factors = {};
+  for (u32 task = first_task(params), turn = 0;; task += gridDim.x, turn ^= 1) {
+    const u32 next_task = task + gridDim.x;
+    if (warp < 2 && is_task(params, next_task)) find_share(params, next_task, warp, shared.shares[turn ^ 1]);
+    await(shared.filled[ring.stage], ring.parity);
+    if (lane_index() % 4 == 0) shared.factors[ring.stage][threadIdx.x / 4] = factors;
+    if (!is_task(params, task)) return arrive(shared.scored[ring.stage]);
+    Queries queries;
+    take_queries(queries, shared, shared_address(shared.stages[ring.stage]), warp);
+    arrive(shared.scored[ring.stage]);
+    ring.advance();
+    named_sync(SCORE_BARRIER, 32 * SCORE_WARPS);
+
+    const int tiles = tiles_of_task(params, task, shared.shares[turn]);
+    const Softmax softmax = score_tiles(params, shared, queries, ring, tiles, warp);
+    if (params.splits > 1) return softmax.summarize(summary_of(shared, warp * 16));
+    factors = finish_heads(params, work_of_task(params, task), softmax, warp);
+  }
+}
