@@ -108,6 +108,56 @@ def test_extreme_lengths_and_starts():
         check(scores[rows], 2048, lengths[rows], starts[rows])
 
 
+@pytest.mark.parametrize("rows", [6, 30, 60, 300])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lengths_about_every_change_of_plan(dtype, rows):
+    """Around k, each size of team and of a thread's run, and the longest part that a block copies."""
+    edges = torch.tensor([32, 512, 2048, 4096, 6144, 8192, 12288, 16384, 24576, 32768, 65536, 131072], device="cuda")
+    lengths = (edges[:, None] + torch.tensor([-3, 0, 1, 5, 70], device="cuda")).flatten().int().repeat(5)
+    scores = make_scores("normal", rows, 131200).to(dtype)
+    for some in lengths[: max(rows, 60)].split(rows):
+        check(scores, 2048, some)
+        check(scores, 30, some, ints(0, 9, rows))
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-36, 1e-30, 1e29, 1e31, 7e37])
+def test_scores_at_the_ends_of_the_range(scale):
+    for rows, width in [(2, 5000), (2, 32768), (140, 20000)]:
+        check(make_scores("normal", rows, width) * scale, 2048)
+        check((make_scores("normal", rows, width) * 0.1 - 2) * scale, 2048)
+
+
+@pytest.mark.parametrize("levels", [16, 64, 256])
+def test_ties_that_span_threads_and_blocks_go_to_the_lowest_positions(levels):
+    """From too many equal scores to rank, through a hundred, down to a few."""
+    for rows, width in SHAPES:
+        check((make_scores("normal", rows, width) * levels).round() / levels, 2048)
+
+
+@pytest.mark.parametrize("rows", [4, 30, 100])
+def test_lengths_that_the_previous_kernel_is_still_writing(rows):
+    """A launch begins while the one before runs, and plans on the lengths that it finds then."""
+    width = 100_000
+    chooser, scores = make_scores("normal", rows, width), make_scores("normal", rows, width)
+    lengths, got = ints(0, width, rows, 1), ints(0, 1, rows, 2048)
+
+    def chain():
+        so.topk(chooser, 1, out=lengths, backend="cuda")
+        so.topk(scores, 2048, lengths=lengths[:, 0], out=got, backend="cuda")
+
+    chain()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        chain()
+    positions = torch.arange(width, device="cuda")
+    for longest in (width, 3000, width, 20000, width):
+        chooser.normal_()[:, longest:] = -INF
+        graph.replay()
+        assert torch.equal(
+            got, best(scores.masked_fill(positions >= chooser.argmax(1, True), -INF), positions, 2048)[0]
+        )
+
+
 @pytest.mark.parametrize("rows", [1, 20, 140])
 def test_rows_of_over_a_million(rows):
     check(make_scores("normal", rows, 1_100_000 if rows > 1 else 9_000_001), 2048)

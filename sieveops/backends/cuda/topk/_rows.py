@@ -1,7 +1,7 @@
 """Launches topk.cu."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -11,29 +11,24 @@ from sieveops.backends.cuda._jit import KernelSpec
 from sieveops.backends.cuda._launch import Kernel, address, load, multiprocessors
 from sieveops.dispatch import Combination, TopkCall
 
-_THREADS = 512
-_SOLO_LENGTH = 8192  # up to here one block is faster than a team
-_LEAST_PART = 4096  # a team is as large as gives each block about this many scores
-_CLUSTER_SIZES = (16, 8, 4, 2)
+_THREADS = 256
+_STORAGE_BYTES = 22 << 10
 _CANDIDATE_BYTES = 8
-_CAPACITIES = (6144, 12288, 24576)  # of the list of candidates, which needs room for 3 k
+_CAPACITIES = (6144, 12288, 24576)  # of the list of candidates, which needs room for about 3 k
+_LEAST_PART = 2048  # a block with an SM to itself gains from a team until its part is this short
+_COPIED_PART = 8192  # the longest that a block holds whole
+_LEAST_SAMPLED_K = 2048  # a smaller k is sampled no more densely
 
 
 def _spec(dtype: torch.dtype, from_batch: bool) -> KernelSpec:
     defines = (
         ("THREADS", _THREADS),
-        ("SOLO_LENGTH", _SOLO_LENGTH),
-        ("LEAST_PART", _LEAST_PART),
-        ("PREFETCH", 1),
+        ("STORAGE_BYTES", _STORAGE_BYTES),
         ("SCORE_TYPE", str(dtype).removeprefix("torch.")),
         ("SCORE_BYTES", dtype.itemsize),
         ("FROM_BATCH", from_batch),
     )
-    return KernelSpec("topk/topk.cu", "topk", "3P4q4i" + (BATCH_VIEW if from_batch else "2P"), defines)
-
-
-_OF_SCORES = {dtype: _spec(dtype, False) for dtype in (torch.float32, torch.float16, torch.bfloat16)}
-_OF_BATCH = _spec(torch.float32, True)
+    return KernelSpec("topk/topk.cu", "topk", "3P4q6i" + (BATCH_VIEW if from_batch else "2P"), defines)
 
 
 def objections(combination: Combination) -> list[str]:
@@ -41,13 +36,14 @@ def objections(combination: Combination) -> list[str]:
 
 
 def variants() -> Iterator[KernelSpec]:
-    yield from _OF_SCORES.values()
-    yield _OF_BATCH
+    yield from (_spec(dtype, False) for dtype in (torch.float32, torch.float16, torch.bfloat16))
+    yield _spec(torch.float32, True)
 
 
 def run(call: TopkCall) -> None:
-    scores, windows = call.scores, (address(call.lengths), address(call.column_starts))
-    _launch(_OF_SCORES[scores.dtype], scores, call.k, call.out, call.out_scores, 0, windows)
+    _launch(
+        call.scores, call.k, call.out, call.out_scores, False, 0, (address(call.lengths), address(call.column_starts))
+    )
 
 
 def select_seen(
@@ -56,61 +52,66 @@ def select_seen(
     """`indexer_topk`'s picks from the fp32 logits of the rows of a `batch_view` that begin at `first_row`.
 
     Cells below a row's length must be written, with -inf where it does not see them. A row no longer than k is read
-    only for `out_scores`.
+    only for `out_scores`. Unless the view's limit is k or less, the batch is read while the stream's previous kernel
+    still runs: that must be the one that writes the logits, and it must wait for its inputs before it allows the next.
     """
-    _launch(_OF_BATCH, logits, k, out, out_scores, first_row, view)
+    _launch(logits, k, out, out_scores, True, first_row, view)
 
 
 def _launch(
-    spec: KernelSpec,
     scores: Tensor,
     k: int,
     out: Tensor,
     out_scores: Tensor | None,
+    from_batch: bool,
     first_row: int,
-    windows: tuple[int, ...],
+    extents: tuple[int, ...],
 ) -> None:
-    (rows, width), device = scores.shape, scores.get_device()
-    kernel, capacity = load(spec, device), _capacity(k)
-    cluster = 1
-    if width > _SOLO_LENGTH:
-        for size, most_rows in _cluster_limits(kernel, device, capacity):
-            if rows <= most_rows and width > size // 2 * _LEAST_PART:
-                cluster = size
-                break
+    rows, width = scores.shape
+    kernel, grid, shared_bytes, cluster, settings = _plan(scores.get_device(), scores.dtype, from_batch, rows, width, k)
     kernel.launch(
-        (rows * cluster, 1, 1),
+        grid,
         _THREADS,
-        capacity * _CANDIDATE_BYTES,
+        shared_bytes,
         scores.data_ptr(),
         out.data_ptr(),
         address(out_scores),
         scores.stride(0),
         out.stride(0),
         0 if out_scores is None else out_scores.stride(0),
-        width,
-        k,
-        capacity,
-        cluster,
+        *settings,
         first_row,
-        *windows,
+        *extents,
         cluster=cluster,
     )
 
 
-def _capacity(k: int) -> int:
-    """0 where no list is large enough, which makes the kernel work on the rows themselves."""
-    for capacity in _CAPACITIES:
-        if 14 * k <= 5 * capacity:
-            return capacity
-    return 0
+@lru_cache(maxsize=4096)
+def _plan(
+    device: int, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int
+) -> tuple[Kernel, tuple[int, int, int], int, int, tuple[int, ...]]:
+    """The kernel, its grid, shared bytes and cluster size, and the fields of `Params` from `width` on."""
+    kernel = load(_spec(dtype, from_batch), device)
+    capacity = next((capacity for capacity in _CAPACITIES if 14 * k <= 5 * capacity), 0)
+    shared_bytes = _STORAGE_BYTES + capacity * _CANDIDATE_BYTES
+    cluster, part = _team(kernel, shared_bytes, rows, width, multiprocessors(device)) if width > k else (1, _LEAST_PART)
+    density = -(-(2**31) // max(k, _LEAST_SAMPLED_K))
+    settings = (width, k, capacity, cluster.bit_length() - 1, part.bit_length() - 1, density)
+    return kernel, (rows * cluster, 1, 1), shared_bytes, cluster, settings
+
+
+def _team(kernel: Kernel, shared_bytes: int, rows: int, width: int, sms: int) -> tuple[int, int]:
+    """The size of a row's cluster, and the longest part that is not worth splitting further."""
+    # Sixteen blocks are slow to find room at once, so they are kept for rows that eight cannot hold.
+    for size, part in ((16, _COPIED_PART), (8, _LEAST_PART), (4, _LEAST_PART), (2, _LEAST_PART)):
+        if width > size // 2 * part and rows <= min(sms // size, _resident_clusters(kernel, shared_bytes, size)):
+            return size, _LEAST_PART
+    # Two blocks on an SM hide each other's waits.
+    if width > _COPIED_PART and rows <= _resident_clusters(kernel, shared_bytes, 2):
+        return 2, _COPIED_PART
+    return 1, _COPIED_PART
 
 
 @cache
-def _cluster_limits(kernel: Kernel, device: int, capacity: int) -> list[tuple[int, int]]:
-    """Each cluster size, largest first, with the most rows for which all blocks run at once, an SM each."""
-    shared_bytes = capacity * _CANDIDATE_BYTES
-    return [
-        (size, min(kernel.resident_clusters(_THREADS, shared_bytes, size), multiprocessors(device) // size))
-        for size in _CLUSTER_SIZES
-    ]
+def _resident_clusters(kernel: Kernel, shared_bytes: int, size: int) -> int:
+    return kernel.resident_clusters(_THREADS, shared_bytes, size)

@@ -28,9 +28,7 @@ struct KeyRange {
 struct ScoreBins {
   float low, scale;
 
-  INLINE explicit ScoreBins(KeyRange range) : low(score_of(range.low)) {
-    scale = __fdividef(1.0f, score_of(range.high) - low);
-  }
+  INLINE ScoreBins(float low, float high) : low(low), scale(__fdividef(1.0f, fmaxf(high - low, 0.0f))) {}
   INLINE u32 operator()(float score) const {
     return __float_as_uint(__fmaf_ru(__saturatef((score - low) * scale), BINS - 1, 0x1p23f)) % BINS;
   }
@@ -58,7 +56,6 @@ struct alignas(16) Cutoff {
   float score;
   u32 ties;
   u32 earlier_picks;
-  bool splits_ties;  // whether an equal score is left out anywhere
 };
 
 struct CutoffStorage {
@@ -72,13 +69,11 @@ struct CutoffStorage {
   u32 members_found;
   u64 counts_sent, members_sent;
 
-  // A block barrier must follow, and in a team a cluster barrier.
   INLINE void prepare() {
     if (threadIdx.x < BINS) histogram[threadIdx.x] = 0;
     if (threadIdx.x == 0) {
       barrier_init(shared_address(&counts_sent), 1);
       barrier_init(shared_address(&members_sent), 1);
-      barrier_init_fence();
     }
   }
 };
@@ -95,7 +90,9 @@ INLINE void locate_crossing(Crossing& crossing, uint4 all, uint4 earlier, u32 wa
   const bool is_here = total < wanted ? lane_index() == 0 : above < wanted && above + sum >= wanted;
 #pragma unroll
   for (int i = 3; i >= 0; --i) {
-    if (above < wanted) found = {total, earlier_total, lane_index() * 4u + i, counts[i], earlier_counts[i], above, earlier_above};
+    if (above < wanted) {
+      found = {total, earlier_total, lane_index() * 4u + i, counts[i], earlier_counts[i], above, earlier_above};
+    }
     above += counts[i];
     earlier_above += earlier_counts[i];
   }
@@ -114,7 +111,9 @@ INLINE Crossing find_crossing(CutoffStorage& storage, const Team& team, const So
 #pragma unroll
   for (int i = 0; i < ceil_div(MAX_TEAM, WARPS); ++i) {
     const int rank = warp + i * WARPS;
-    if (team.size > 1 && rank < team.size) send(&storage.histograms[team.rank][lane], &storage.counts_sent, rank, own[lane]);
+    if (team.size > 1 && rank < team.size) {
+      send(&storage.histograms[team.rank][lane], &storage.counts_sent, rank, own[lane]);
+    }
   }
   if (warp == 0) {
     uint4 all = {}, earlier = {};
@@ -164,21 +163,17 @@ INLINE Cutoff rank_members(CutoffStorage& storage, const Team& team, const Sourc
 #pragma unroll 1
   for (u32 pivot = warp_index(); pivot < crossing.members; pivot += WARPS) {
     const float score = storage.members[pivot];
-    // A byte each: members up to the pivot, those in earlier blocks, its other ties, and the ties after it.
+    // A byte each: members up to the pivot, those in earlier blocks, and its other ties.
     u32 tallies = 0;
 #pragma unroll 1
     for (u32 index = lane; index < crossing.members; index += 32) {
       const float other = storage.members[index];
       const bool is_tie = other == score, is_earlier = index < crossing.earlier_members;
-      if (other > score || (is_tie && index <= pivot)) {
-        tallies += is_earlier ? 0x101 : is_tie ? 0x10001 : 1;
-      } else if (is_tie) {
-        tallies += 0x1000000;
-      }
+      if (other > score || (is_tie && index <= pivot)) tallies += is_earlier ? 0x101 : is_tie ? 0x10001 : 1;
     }
     tallies = warp_sum(tallies);
     if (lane == 0 && (tallies & 0xff) == wanted - crossing.above) {
-      storage.cutoff = {score, tallies >> 16 & 0xff, crossing.earlier_above + (tallies >> 8 & 0xff), tallies >> 24 != 0};
+      storage.cutoff = {score, tallies >> 16 & 0xff, crossing.earlier_above + (tallies >> 8 & 0xff)};
     }
   }
   __syncthreads();
@@ -218,8 +213,9 @@ INLINE KeyRange range_of_bin(CutoffStorage& storage, Team& team, const Source& s
 
 // Goes on from a first histogram to the cutoff of the best k. Each round takes 7 bits off the range.
 template <class Source, class Bins>
-INLINE Cutoff find_cutoff(CutoffStorage& storage, Team team, const Source& source, Bins bins, Crossing crossing, u32 k) {
-  if (UNLIKELY(crossing.total <= k)) return {-infinity(), 0, crossing.earlier_total, false};
+INLINE Cutoff find_cutoff(CutoffStorage& storage, Team team, const Source& source, Bins bins, Crossing crossing,
+                          u32 k) {
+  if (UNLIKELY(crossing.total <= k)) return {-infinity(), 0, crossing.earlier_total};
   if (!UNLIKELY(crossing.members > MAX_MEMBERS)) return rank_members(storage, team, source, bins, crossing, k);
 
   KeyRange range = range_of_bin(storage, team, source, bins, crossing.bin);
@@ -228,7 +224,7 @@ INLINE Cutoff find_cutoff(CutoffStorage& storage, Team team, const Source& sourc
     earlier_picks += crossing.earlier_above;
     if (range.low >= range.high) {
       const u32 earlier_ties = min(wanted, crossing.earlier_members);
-      return {score_of(range.low), wanted - earlier_ties, earlier_picks + earlier_ties, crossing.members > wanted};
+      return {score_of(range.low), wanted - earlier_ties, earlier_picks + earlier_ties};
     }
     const KeyBins finer(range);
     crossing = find_crossing(storage, team, source, finer, wanted);

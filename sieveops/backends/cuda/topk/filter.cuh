@@ -1,13 +1,14 @@
 // Streams a block's part of a row through registers and lists, in position order, the scores from a floor up.
 //
-// In each round a thread holds up to four chunks of 8 adjacent scores. One scan over the block places them all.
+// In each round a thread holds up to four chunks of 8 adjacent scores, and loads the next round's. One scan over the
+// block places them all.
 #pragma once
+#include "topk/grid.cuh"
 #include "topk/scores.cuh"
 
-constexpr int CHUNK = 8;
-constexpr int CHUNKS = 4;
-constexpr u32 LAYER = THREADS * CHUNK;  // one chunk from each thread
-constexpr u32 ROUND = LAYER * CHUNKS;
+
+constexpr u32 MAX_FILTERED = 1 << 30;  // so that a signed count of scores never wraps
+constexpr u32 PREFETCHED_ROUNDS = 2;
 
 struct alignas(8) Candidate {
   float score;
@@ -26,18 +27,44 @@ struct CandidateList {
   INLINE void for_each(Visit visit) const { for_each_score(*this, visit); }
 };
 
+// A held source. A run is twice an odd number, which keeps the runs of neighbouring lanes in different banks.
+struct HeldList : CandidateList {
+  static constexpr u32 MAX_SIZE = THREADS * (CHUNKS * CHUNK - 2);
+  u32 run;
+
+  INLINE explicit HeldList(CandidateList list)
+      : CandidateList(list), run((size + 2 * THREADS - 1) / LAYER * CHUNK + CHUNK - 2) {}
+
+  INLINE void load(Run& scores) const {
+    const int first = threadIdx.x * run, count = min(static_cast<int>(size) - first, static_cast<int>(run));
+#pragma unroll
+    for (int i = 0; i < CHUNKS * CHUNK; i += 2) {
+      if (i > 0 && i % CHUNK == 0 && i >= run) break;
+      float4 pair = {not_a_number(), 0.0f, not_a_number(), 0.0f};
+      asm volatile("{\n.reg .pred held;\nsetp.lt.s32 held, %5, %6;\n@held ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];\n}"
+                   : "+f"(pair.x), "=f"(pair.y), "+f"(pair.z), "=f"(pair.w)
+                   : "r"(shared_address(entries + first + i)), "r"(i), "r"(count)
+                   : "memory");
+      scores[i] = pair.x, scores[i + 1] = pair.z;
+    }
+  }
+};
+
 struct Chunk {
   static constexpr int VECTORS = CHUNK / PER_VECTOR;
   uint4 vectors[VECTORS];
 
   INLINE float operator[](int index) const { return unpack(&vectors[index / PER_VECTOR].x, index % PER_VECTOR); }
 
-  // Loads the vectors that lie wholly in [first, end).
-  INLINE void load(const Score* base, u32 index, u32 first, u32 end) {
+  // Loads the vectors that begin among the next `left` scores.
+  INLINE void load(const Score* source, int left) {
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
-      const u32 at = index + i * PER_VECTOR;
-      if (at >= first && at + PER_VECTOR <= end) vectors[i] = *reinterpret_cast<const uint4*>(base + index + i * PER_VECTOR);
+      asm volatile("{\n.reg .pred inside;\nsetp.gt.s32 inside, %5, %6;\n"
+                   "@inside ld.global.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
+                   : "+r"(vectors[i].x), "+r"(vectors[i].y), "+r"(vectors[i].z), "+r"(vectors[i].w)
+                   : "l"(source + i * PER_VECTOR), "r"(left), "r"(i * PER_VECTOR)
+                   : "memory");
     }
   }
 
@@ -66,12 +93,12 @@ struct Chunk {
   INLINE void append(u32 mask, u32 address, u32 position) const {
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) {
-      asm volatile(
-          "{\n.reg .pred kept;\nsetp.ne.u32 kept, %1, 0;\n"
-          "@kept st.shared.v2.b32 [%0], {%2, %3};\n@kept add.u32 %0, %0, 8;\n}"
-          : "+r"(address)
-          : "r"(mask & 1 << i), "r"(__float_as_uint((*this)[i])), "r"(position + i)
-          : "memory");
+      const u32 bit = mask & 1 << i;
+      asm volatile("{\n.reg .pred kept;\nsetp.ne.u32 kept, %1, 0;\n@kept st.shared.v2.b32 [%0], {%2, %3};\n}"
+                   :
+                   : "r"(address), "r"(bit), "r"(__float_as_uint((*this)[i])), "r"(position + i)
+                   : "memory");
+      address += bit ? 8 : 0;
     }
   }
 };
@@ -80,36 +107,43 @@ struct FilterStorage {
   uint2 warp_counts[2][WARPS];
 };
 
+// A thread takes `LAYERS` chunks in a round.
+template <int LAYERS>
 struct Filter {
-  const Window& part;
+  static constexpr u32 ROUND = LAYER * LAYERS;
+  Window part;
   u32 first_loaded, end_loaded;  // the bounds of vector loads
-  Chunk chunks[CHUNKS] = {};
+  Chunk chunks[LAYERS] = {};
 
-  // Starts the first round's loads.
   INLINE explicit Filter(const Window& part) : part(part) {
     first_loaded = part.is_ragged ? part.begin : 0;
-    end_loaded = part.is_ragged ? part.end : part.end + PER_VECTOR - 1;
-    restart();
+    end_loaded = (part.is_ragged ? part.end : part.end + PER_VECTOR - 1) / PER_VECTOR * PER_VECTOR;
   }
 
   INLINE u32 first_round() const { return part.begin / CHUNK * CHUNK; }
   INLINE static u32 index_of(u32 round, int chunk) { return round + chunk * LAYER + threadIdx.x * CHUNK; }
 
-  INLINE void restart() {
+  INLINE void load(u32 round, bool has_first_chunk) {
+    const Score* const source = part.base + index_of(round, 0);
+    const int left = end_loaded - index_of(round, 0);
 #pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) chunks[i].load(part.base, index_of(first_round(), i), first_loaded, end_loaded);
-    prefetch(first_round() + ROUND);
+    for (int i = 0; i < LAYERS; ++i) {
+      chunks[i].load(source + i * LAYER, i > 0 || has_first_chunk ? left - i * static_cast<int>(LAYER) : 0);
+    }
   }
 
-  INLINE void prefetch(u32 round) const {
-#if PREFETCH
-    const u32 first = round + warp_index() * (ROUND / WARPS), end = min(first + ROUND / WARPS, part.end / CHUNK * CHUNK);
-    if (first < end && lane_index() == 0) {
+  INLINE void start() { load(first_round(), index_of(first_round(), 0) >= first_loaded); }
+
+  INLINE void prefetch(u32 first, u32 rounds) const {
+    const u32 end = min(first + rounds * ROUND, part.end / CHUNK * CHUNK);
+    if (first < end && threadIdx.x == 0) {
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(part.base + first),
                    "r"((end - first) * static_cast<u32>(sizeof(Score))));
     }
-#endif
   }
+
+  // Asks L2 for the rounds after the first. Any sooner, and the sample would queue behind them.
+  INLINE void look_ahead() const { prefetch(first_round() + ROUND, PREFETCHED_ROUNDS); }
 
   // Gives each chunk its slot in the list, counting on from `size`, and returns the new size.
   INLINE static u32 place(uint2 (&warp_counts)[WARPS], const u32 (&masks)[CHUNKS], u32 size, u32 (&slots)[CHUNKS]) {
@@ -120,8 +154,9 @@ struct Filter {
     const WarpSums sums =
         sum_over_warps(warp_counts, {wide.x + __byte_perm(counts, 0, 0x4140), wide.y + __byte_perm(counts, 0, 0x4342)});
 #pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
-      const u32 before = i < 2 ? sums.before.x + wide.x : sums.before.y + wide.y, total = i < 2 ? sums.total.x : sums.total.y;
+    for (int i = 0; i < LAYERS; ++i) {
+      const u32 before = i < 2 ? sums.before.x + wide.x : sums.before.y + wide.y;
+      const u32 total = i < 2 ? sums.total.x : sums.total.y;
       slots[i] = size + (i % 2 ? before >> 16 : before & 0xffff);
       size += i % 2 ? total >> 16 : total & 0xffff;
     }
@@ -137,39 +172,44 @@ struct Filter {
       const float bound = score_of(floor - keeps_ties);
       u32 masks[CHUNKS] = {}, slots[CHUNKS];
       if (UNLIKELY(part.is_ragged)) load_ends(round);
+      Chunk current[LAYERS];
 #pragma unroll
-      for (int i = 0; i < CHUNKS; ++i) {
-        if (round + i * LAYER >= part.end) break;
-        const u32 index = index_of(round, i);
-        masks[i] = chunks[i].above(bound) & ~__funnelshift_lc(0, ~0u, max(part.end, index) - index);
-        if (i == 0) masks[i] &= ~0u << (max(part.begin, index) - index);
+      for (int i = 0; i < LAYERS; ++i) current[i] = chunks[i];
+      load(round + ROUND, true);
+#pragma unroll
+      for (int i = 0; i < LAYERS; ++i) masks[i] = current[i].above(bound);
+      if (UNLIKELY(round < part.begin || round + ROUND > part.end)) {
+#pragma unroll
+        for (int i = 0; i < LAYERS; ++i) {
+          const u32 index = index_of(round, i);
+          masks[i] &= ~__funnelshift_lc(0, ~0u, max(part.end, index) - index);
+          if (i == 0) masks[i] &= ~0u << (max(part.begin, index) - index);
+        }
       }
       u32 grown = place(storage.warp_counts[turn ^= 1], masks, size, slots);
       if (UNLIKELY(keeps_ties && grown > (is_last ? capacity : capacity / 2))) {
 #pragma unroll
-        for (int i = 0; i < CHUNKS; ++i) {
-          if (slots[i] >= k) masks[i] &= chunks[i].above(score_of(floor));
+        for (int i = 0; i < LAYERS; ++i) {
+          if (slots[i] >= k) masks[i] &= current[i].above(score_of(floor));
         }
         grown = place(storage.warp_counts[turn ^= 1], masks, size, slots);
       }
       size = grown;
       if (UNLIKELY(size > capacity)) break;
 #pragma unroll
-      for (int i = 0; i < CHUNKS; ++i) {
-        if (round + i * LAYER >= part.end) break;
-        const u32 index = index_of(round, i);
-        chunks[i].append(masks[i], shared_address(list + slots[i]), part.position_of_base + index);
-        if (!is_last) chunks[i].load(part.base, index + ROUND, 0, end_loaded);
+      for (int i = 0; i < LAYERS; ++i) {
+        current[i].append(masks[i], shared_address(list + slots[i]), part.position_of_base + index_of(round, i));
       }
-      if (!is_last) prefetch(round + 2 * ROUND);
+      prefetch(round + (1 + PREFETCHED_ROUNDS) * ROUND, 1);
     }
+    if (threadIdx.x == 0 && size < capacity) list[size].score = not_a_number();  // pairs off an odd one
     __syncthreads();
     return size;
   }
 
   INLINE void load_ends(u32 round) {
 #pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
+    for (int i = 0; i < LAYERS; ++i) {
       const u32 index = index_of(round, i);
       if (index < part.end && (index < part.begin || index + CHUNK > part.end)) chunks[i].load_singly(part, index);
     }

@@ -30,7 +30,7 @@ INLINE void sweep(const Source& source, u32 first, u32 offset, u32 end, Visit vi
 #pragma unroll
     for (int i = 0; i < Source::BATCH; ++i) {
       const u32 index = first + offset + i * STEP;
-      scores[i] = index < end ? source.score(index) : __int_as_float(0x7fffffff);
+      scores[i] = index < end ? source.score(index) : not_a_number();
     }
 #pragma unroll
     for (int i = 0; i < Source::BATCH; ++i) visit(scores[i], first + offset + i * STEP);
@@ -76,4 +76,13 @@ INLINE void place_picks(const Source& source, const Cutoff& cutoff, const WarpSu
     slot += __popc(picked);
     ties_left -= __popc(tied);
   });
+}
+
+// Returns this block's counts.
+template <class Source>
+INLINE uint2 write_passing(uint2 (&slots)[WARPS], const Source& source, const Cutoff& cutoff, const Picks& picks) {
+  const WarpSums counts = count_picks(slots, source, cutoff);
+  place_picks(source, cutoff, counts,
+              [&](u32 slot, u32 index, float score) { picks.write(slot, source.position(index), score); });
+  return counts.total;
 }

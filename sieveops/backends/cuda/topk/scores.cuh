@@ -13,6 +13,16 @@ using Score = u16;
 using FourScores = uint2;
 #endif
 
+// NaN as one float, and as two of either narrower type.
+INLINE FourScores four_nans() {
+  constexpr u32 WORD = 0x7fff7fff;
+#if SCORE_BYTES == 4
+  return {WORD, WORD, WORD, WORD};
+#else
+  return {WORD, WORD};
+#endif
+}
+
 constexpr u32 PER_VECTOR = 16 / sizeof(Score);
 
 INLINE float widen(float score) { return score; }

@@ -12,6 +12,7 @@ static_assert(WARPS <= 32, "a lane stands for each warp");
 // The first `size` blocks of the cluster. They own consecutive parts of the row, in rank order.
 struct Team {
   int rank, size;
+  int warp;    // this one, within its block
   u32 parity;  // of the current round of exchanges
 };
 
@@ -19,6 +20,13 @@ INLINE void send(const void* destination, const u64* barrier, int rank, u32 word
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
                    address_in_block(shared_address(destination), rank)),
                "r"(word), "r"(address_in_block(shared_address(barrier), rank))
+               : "memory");
+}
+
+INLINE void send(const void* destination, const u64* barrier, int rank, u64 word) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                   address_in_block(shared_address(destination), rank)),
+               "l"(word), "r"(address_in_block(shared_address(barrier), rank))
                : "memory");
 }
 
@@ -35,6 +43,23 @@ INLINE void receive(const Team& team, const u64* barrier, u32 bytes) {
   if (threadIdx.x == 0) barrier_arrive_expecting(shared_address(barrier), bytes);
   barrier_wait(shared_address(barrier), team.parity);
 }
+
+INLINE float not_a_number() { return __int_as_float(0x7fffffff); }
+
+// One predicated add, where the compiler would select and add.
+INLINE void count_if(u32& count, bool condition) {
+  asm("{\n.reg .pred met;\nsetp.ne.u32 met, %1, 0;\n@met add.u32 %0, %0, 1;\n}"
+      : "+r"(count)
+      : "r"(static_cast<u32>(condition)));
+}
+
+// Few lanes come at once, so this keeps the compiler from pooling their requests as it would for an add.
+INLINE u32 take_ticket(u32& counter) { return atomicInc(&counter, ~0u >> 1); }
+
+INLINE u32 highest_bit(u32 mask) { return 31 - __clz(mask); }
+
+// A value that all lanes share, in a form that the compiler keeps once for the warp and never works out anew.
+INLINE int uniform(int value) { return __reduce_max_sync(FULL_WARP, value); }
 
 INLINE u32 warp_sum(u32 value) { return __reduce_add_sync(FULL_WARP, value); }
 
