@@ -32,13 +32,14 @@ def run(call: IndexerTopkCall) -> Callable[[IndexerTopkCall], None]:
     most_rows = call.max_workspace_bytes // (4 * width)
     if rows > most_rows:
         return partial(_run_in_parts, most_rows // 16 * 16 or max(most_rows, 1), width, skipped_length)
-    view = batch_view(call.batch, call.cache, rows)[4:]
-    score = logits.prepare_rows(call, call.weights.new_empty(rows, width), skipped_length=skipped_length)
+    like = call.weights.new_empty(rows, width)
+    score = logits.prepare_rows(call, like, skipped_length=skipped_length)
+    select = topk.prepare_seen(like, batch_view(call.batch, call.cache, rows), k, call.out, call.out_scores)
 
     def launch(call: IndexerTopkCall) -> None:
         scratch, addresses = call.weights.new_empty(rows, width), batch_addresses(call.batch)
         score(call, logits.aligned_queries(call.q), addresses, scratch)
-        topk.select_seen(scratch, addresses + view, k, call.out, call.out_scores)
+        select(scratch, addresses, call.out, call.out_scores)
 
     return launch
 

@@ -2,8 +2,8 @@
 
 from sieveops.backends.cuda._backend import OpModule
 from sieveops.backends.cuda.topk import _rows
-from sieveops.backends.cuda.topk._rows import select_seen
+from sieveops.backends.cuda.topk._rows import prepare_seen, select_seen
 
-__all__ = ["TOPK_OPS", "select_seen"]
+__all__ = ["TOPK_OPS", "prepare_seen", "select_seen"]
 
 TOPK_OPS: dict[str, OpModule] = {"topk": _rows}

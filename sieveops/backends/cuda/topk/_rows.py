@@ -1,6 +1,6 @@
 """Launches topk.cu."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 
 import torch
@@ -10,6 +10,7 @@ from sieveops.backends.cuda._batch_view import BATCH_VIEW
 from sieveops.backends.cuda._jit import KernelSpec
 from sieveops.backends.cuda._launch import Kernel, address, load, multiprocessors
 from sieveops.dispatch import Combination, TopkCall
+from sieveops.dispatch._prepared import Prepared
 
 _THREADS = 256
 _STORAGE_BYTES = 22 << 10
@@ -18,6 +19,9 @@ _CAPACITIES = (6144, 12288, 24576)  # of the list of candidates, which needs roo
 _LEAST_PART = 2048  # a block with an SM to itself gains from a team until its part is this short
 _COPIED_PART = 8192  # the longest that a block holds whole
 _LEAST_SAMPLED_K = 2048  # a smaller k is sampled no more densely
+
+# Takes the scores, the addresses that lead `Params`' last fields, `out` and `out_scores`.
+Launch = Callable[[Tensor, tuple[int, ...], Tensor, Tensor | None], None]
 
 
 def _spec(dtype: torch.dtype, from_batch: bool) -> KernelSpec:
@@ -40,9 +44,11 @@ def variants() -> Iterator[KernelSpec]:
     yield _spec(torch.float32, True)
 
 
-def run(call: TopkCall) -> None:
-    _launch(
-        call.scores, call.k, call.out, call.out_scores, False, 0, (address(call.lengths), address(call.column_starts))
+@Prepared
+def run(call: TopkCall) -> Callable[[TopkCall], None]:
+    launch = _prepare(call.scores, call.k, call.out, call.out_scores, 0, ())
+    return lambda call: launch(
+        call.scores, (address(call.lengths), address(call.column_starts)), call.out, call.out_scores
     )
 
 
@@ -55,49 +61,43 @@ def select_seen(
     only for `out_scores`. Unless the view's limit is k or less, the batch is read while the stream's previous kernel
     still runs: that must be the one that writes the logits, and it must wait for its inputs before it allows the next.
     """
-    _launch(logits, k, out, out_scores, True, first_row, view)
+    _prepare(logits, k, out, out_scores, first_row, view[4:])(logits, view[:4], out, out_scores)
 
 
-def _launch(
-    scores: Tensor,
-    k: int,
-    out: Tensor,
-    out_scores: Tensor | None,
-    from_batch: bool,
-    first_row: int,
-    extents: tuple[int, ...],
-) -> None:
+def prepare_seen(logits: Tensor, view: tuple[int, ...], k: int, out: Tensor, out_scores: Tensor | None) -> Launch:
+    """`select_seen` for any tensors of these shapes and strides, and any `batch_addresses`."""
+    return _prepare(logits, k, out, out_scores, 0, view[4:])
+
+
+def _prepare(
+    scores: Tensor, k: int, out: Tensor, out_scores: Tensor | None, first_row: int, batch_fields: tuple[int, ...]
+) -> Launch:
     rows, width = scores.shape
-    kernel, grid, shared_bytes, cluster, settings = _plan(scores.get_device(), scores.dtype, from_batch, rows, width, k)
-    kernel.launch(
-        grid,
-        _THREADS,
-        shared_bytes,
-        scores.data_ptr(),
-        out.data_ptr(),
-        address(out_scores),
-        scores.stride(0),
-        out.stride(0),
-        0 if out_scores is None else out_scores.stride(0),
-        *settings,
-        first_row,
-        *extents,
-        cluster=cluster,
+    kernel, shared_bytes, cluster, settings = _plan(
+        scores.get_device(), scores.dtype, bool(batch_fields), rows, width, k
     )
+    grid = (rows * cluster, 1, 1)
+    fields = (scores.stride(0), out.stride(0), 0 if out_scores is None else out_scores.stride(0), *settings, first_row)
+
+    def launch(scores: Tensor, addresses: tuple[int, ...], out: Tensor, out_scores: Tensor | None) -> None:
+        tensors = (scores.data_ptr(), out.data_ptr(), address(out_scores))
+        kernel.launch(grid, _THREADS, shared_bytes, *tensors, *fields, *addresses, *batch_fields, cluster=cluster)
+
+    return launch
 
 
 @lru_cache(maxsize=4096)
 def _plan(
     device: int, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int
-) -> tuple[Kernel, tuple[int, int, int], int, int, tuple[int, ...]]:
-    """The kernel, its grid, shared bytes and cluster size, and the fields of `Params` from `width` on."""
+) -> tuple[Kernel, int, int, tuple[int, ...]]:
+    """The kernel, its shared bytes and cluster size, and the fields of `Params` from `width` on."""
     kernel = load(_spec(dtype, from_batch), device)
     capacity = next((capacity for capacity in _CAPACITIES if 14 * k <= 5 * capacity), 0)
     shared_bytes = _STORAGE_BYTES + capacity * _CANDIDATE_BYTES
     cluster, part = _team(kernel, shared_bytes, rows, width, multiprocessors(device)) if width > k else (1, _LEAST_PART)
     density = -(-(2**31) // max(k, _LEAST_SAMPLED_K))
     settings = (width, k, capacity, cluster.bit_length() - 1, part.bit_length() - 1, density)
-    return kernel, (rows * cluster, 1, 1), shared_bytes, cluster, settings
+    return kernel, shared_bytes, cluster, settings
 
 
 def _team(kernel: Kernel, shared_bytes: int, rows: int, width: int, sms: int) -> tuple[int, int]:
