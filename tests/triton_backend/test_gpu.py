@@ -32,7 +32,7 @@ TILED = [
 ]
 OTHERS = ["sparse_attention/query/float32/fp8_ds_mla", "indexer_logits/format/int8_index_split", "gather/layout/padded"]
 # The chips that are left out share every figure with one of these.
-DISTINCT = ["sm80", "sm89", "gfx942", "gfx950"]
+DISTINCT = ["sm80", "sm89", "sm100", "gfx942", "gfx950"]
 
 
 def compile_to_ptx(launch, chip):
@@ -57,7 +57,7 @@ def posing(chip):
 
 def assert_passes(name, backend):
     outcome = Runner("cuda").run(CASES[name], backend)
-    assert (outcome.status, outcome.details) == ("passed", ())
+    assert outcome.status == "passed", "\n".join(outcome.details)
 
 
 def test_distinct_chips_cover_all():

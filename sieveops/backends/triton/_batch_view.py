@@ -156,10 +156,10 @@ def locate_tile(sight: Sight, paging: Paging, first: tl.tensor, KEYS: tl.constex
     if RUN == 1:
         tokens = locate(sight, paging, first + steps)
     else:
-        pages, offsets, seen = tl.zeros_like(steps), tl.zeros_like(steps), steps < 0
+        pages, offsets = tl.zeros_like(steps), tl.zeros_like(steps)
         for start in tl.static_range(0, KEYS, RUN):
             run, inside = locate(sight, paging, first + start), steps >= start
-            pages, offsets = tl.where(inside, run.pages, pages), tl.where(inside, run.offsets, offsets)
-            seen = tl.where(inside, run.seen, seen)
-        tokens = Tokens(pages, offsets + steps % RUN, seen & (steps < sight.length - first))
+            pages = tl.where(inside, tl.where(run.seen, run.pages, -1), pages)
+            offsets = tl.where(inside, run.offsets, offsets)
+        tokens = Tokens(pages, offsets + steps % RUN, (pages >= 0) & (steps < sight.length - first))
     return tokens

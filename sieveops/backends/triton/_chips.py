@@ -9,7 +9,8 @@ class LogitsTile(NamedTuple):
     stages: int
     programs: int  # how many to launch for each multiprocessor
     group_heads: int = 256  # of all the rows that share a tile of keys, in 8 bits; half as many in 16
-    registers: int | None = None
+    group_programs: int = 6  # `programs`, when rows share tiles: each loads several queries
+    group_registers: int | None = None  # the most that a thread may then take; NVIDIA only
 
 
 class AttentionTile(NamedTuple):
@@ -53,14 +54,14 @@ def _only(tile: AttentionTile) -> AttentionTiles:
 
 _FEW_HEADS = AttentionTile(heads=16, keys=32, warps=4, stages=3, programs=2, pinned=True)
 _MANY_HEADS = AttentionTile(heads=64, keys=64, warps=8, stages=1, programs=1, prefetch=True)
-_LOGITS = LogitsTile(keys=128, warps=4, stages=2, programs=16)
+_LOGITS = LogitsTile(keys=128, warps=4, stages=2, programs=8)
 
 _MEDIUM = AttentionTiles(_FEW_HEADS._replace(stages=1, prefetch=True), _MANY_HEADS._replace(keys=32, pinned=True))
 _SM80 = Chip("sm80", 166_912, False, _LOGITS, _MEDIUM)
 _SMALL = _only(_FEW_HEADS._replace(programs=1))
 _SM89 = Chip("sm89", 101_376, True, _LOGITS, _SMALL)
 _LARGE = AttentionTiles(_FEW_HEADS, _MANY_HEADS)
-_SM90 = Chip("sm90", 232_448, True, _LOGITS, _LARGE)
+_SM90 = Chip("sm90", 232_448, True, _LOGITS._replace(group_registers=168), _LARGE)
 _AMD = _only(AttentionTile(heads=16, keys=32, warps=4, stages=1, programs=1))
 _GFX942 = Chip("gfx942", 65_536, False, _LOGITS, _AMD, fp32_precision="ieee", topk_warps=8)
 
@@ -70,7 +71,7 @@ CHIPS = {
         _SM80,
         _SM89,
         _SM90,
-        _SM90._replace(name="sm100"),
+        _SM90._replace(name="sm100", logits=_LOGITS),
         _SM89._replace(name="sm120"),
         _GFX942,
         _GFX942._replace(name="gfx950", shared_bytes=163_840, has_e4m3=True),

@@ -90,19 +90,21 @@ def score(
     cache, chip, q, weights = call.cache, device.chip, call.q[rows], strided(call.weights[rows])
     count, heads, dim = q.shape
     operand, codec, tile = operand_dtype(q.dtype, cache.layout, chip.has_e4m3), codec_of(cache, chip), chip.logits
-    programs = tile.programs * device.multiprocessors
     if operand and dim in INDEX_DIMS and heads <= _MAX_TILED_HEADS:
         # Alignment must not choose between the kernels, which round differently.
         keys = view_cache(cache, vectorized=cache._alignment == VECTOR_ALIGNMENT)
         scoring = scoring_for(q, cache.page_size, batch, operand, max(tile.keys // operand.itemsize, 64), tile)
         group_rows = size_groups(batch, scoring)
         groups = triton.cdiv(count, group_rows)
-        grid = (groups, count_shares(groups, batch, logits, scoring.keys, programs))
+        programs, registers = (
+            (tile.programs, None) if scoring.rows == 1 else (tile.group_programs, tile.group_registers)
+        )
+        grid = (groups, count_shares(groups, batch, logits, scoring.keys, programs * device.multiprocessors))
         arguments = (Queries(aligned(realigned(q)), weights, heads, count), keys, batch, logits, group_rows)
-        device.run(Launch(tiled_kernel, grid, arguments, (codec, scoring), tile.warps, tile.stages, tile.registers))
+        device.run(Launch(tiled_kernel, grid, arguments, (codec, scoring), tile.warps, tile.stages, registers))
     else:
         step = 4 * chip.general.keys
-        grid = (count, count_shares(count, batch, logits, step, programs))
+        grid = (count, count_shares(count, batch, logits, step, tile.programs * device.multiprocessors))
         arguments = (Queries(strided(q), weights, heads, count), view_cache(cache), batch, logits, dim)
         constants = (codec, DTYPES[q.dtype], step, chip.general.columns, chip.fp32_precision)
         device.run(Launch(general_kernel, grid, arguments, constants))
