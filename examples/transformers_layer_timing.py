@@ -57,7 +57,7 @@ def measure(call: Callable[[], Any], repeats: int) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def report(name: str, model: Any, context: int, repeats: int = 3) -> None:
+def report(name: str, model: Any, context: int, repeats: int) -> None:
     embeddings = torch.randn(1, context, model.config.hidden_size, dtype=torch.bfloat16, device="cuda")
     for piece in (context, PIECE):
         try:
@@ -77,6 +77,7 @@ def report(name: str, model: Any, context: int, repeats: int = 3) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--contexts", type=int, nargs="+", default=[8192, 32768], metavar="TOKENS")
+    parser.add_argument("--repeats", type=int, default=3, help="timed prefills for each figure")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("needs a CUDA GPU")
@@ -85,7 +86,7 @@ def main() -> None:
     models = make_models()
     for context in args.contexts:
         for name, model in models.items():
-            report(name, model, context)
+            report(name, model, context, args.repeats)
             torch.cuda.empty_cache()
 
 

@@ -50,9 +50,11 @@ class _Pass:
         self._hidden = hidden_states.flatten(0, 1)
         self._q_residual = module.q_a_layernorm(module.q_a_proj(self._hidden))
         # Each holds its angles twice over.
-        self._cos, self._sin = (
-            each[..., : each.shape[-1] // 2].expand(*self._shape[:2], -1).flatten(0, 1)[:, None] for each in angles
+        self._cos, sin = (
+            each[..., : each.shape[-1] // 2].expand(*self._shape[:2], -1).flatten(0, 1)[:, None, None]
+            for each in angles
         )
+        self._signed_sin = torch.cat((-sin, sin), 2)
 
     def pick(self) -> Tensor:
         """Stores the index keys, and returns each row's best positions."""
@@ -90,7 +92,7 @@ class _Pass:
         for rows, batch in self._rows.chunks:
             q = module.q_b_proj(self._q_residual[rows]).unflatten(1, (-1, nope_dim + rope_dim))
             absorbed = _per_head(q[..., :nope_dim], to_keys)
-            q_rope = self._rotate(q[..., nope_dim:], rows, True).to(absorbed.dtype)
+            q_rope = self._rotate(q[..., nope_dim:], rows, True)
             mixed = so.sparse_attention(
                 absorbed, cache, positions[rows], module.scaling, batch=batch, q_rope=q_rope, value_dim=rank
             )
@@ -109,14 +111,13 @@ class _Pass:
         return self._layer.reserve(name, format, dim, self._step.num_pages, self._step.requests, self._hidden.device)
 
     def _rotate(self, vectors: Tensor, rows: slice, interleaved: bool) -> Tensor:
-        """Applies the rotary embedding to the leading entries of `[rows, heads, dim]`, rounding as the model does."""
-        cos, sin = self._cos[rows], self._sin[rows]
-        half = cos.shape[-1]
-        if interleaved:
-            first, second = vectors[..., 0 : 2 * half : 2], vectors[..., 1 : 2 * half : 2]
-        else:
-            first, second = vectors[..., :half], vectors[..., half : 2 * half]
-        return torch.cat((first * cos - second * sin, second * cos + first * sin, vectors[..., 2 * half :]), -1)
+        """Rotates the leading entries of `[rows, heads, dim]` in place, and returns the whole."""
+        cos, sin = self._cos[rows], self._signed_sin[rows]
+        pairs = vectors[..., : 2 * cos.shape[-1]]
+        pairs = pairs.unflatten(-1, (-1, 2)).mT if interleaved else pairs.unflatten(-1, (2, -1))
+        partners = pairs.flip(-2)
+        pairs.mul_(cos).addcmul_(partners, sin)
+        return vectors
 
 
 def _per_head(vectors: Tensor, matrices: Tensor) -> Tensor:
