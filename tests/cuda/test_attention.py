@@ -90,6 +90,13 @@ def test_tiny_weights_count_where_the_best_key_holds_zeros(attend, format, dim):
     attend(1, q, cache, torch.tensor([[0, 1]], device="cuda"), 1.0, batch=None)
 
 
+@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize(("format", "dim"), [keys for keys in KEYS if keys[0] != "fp16"])
+def test_sinks_that_leave_the_keys_almost_no_weight(attend, format, dim, splits):
+    indices, sink = torch.randint(0, SLOTS, (8, 2048), device="cuda"), torch.linspace(70, 100, 64, device="cuda")
+    attend(splits, queries(8, 64, dim), filled_cache(format, dim), indices, 0.1, batch=None, sink=sink)
+
+
 @pytest.mark.parametrize(("format", "dim"), KEYS)
 def test_more_rows_than_blocks(attend, format, dim):
     """A block that stays for several rows passes from long ones to empty ones, and a row's bits do not show it."""

@@ -27,9 +27,6 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
 }
 
 INLINE void named_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
-INLINE void named_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 
 // Orders this thread's ordinary shared-memory accesses before later ones by the tensor cores or the copy engine.
 INLINE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -37,12 +34,6 @@ INLINE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" 
 INLINE u64 evict_first_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-INLINE u64 evict_normal_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 

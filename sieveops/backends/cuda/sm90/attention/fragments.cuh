@@ -22,12 +22,6 @@ INLINE void store_matrices(u32 row, u32 first, u32 second, u32 third, u32 fourth
                :: "r"(row), "r"(first), "r"(second), "r"(third), "r"(fourth) : "memory");
 }
 
-INLINE u32 load_shared_word(u32 address) {
-  u32 word;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  return word;
-}
-
 INLINE uint4 load_shared_chunk(u32 address) {
   uint4 chunk;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

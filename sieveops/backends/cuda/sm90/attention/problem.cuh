@@ -63,13 +63,6 @@ struct Work {
   int row, first_head, split;
 };
 
-template <int HEADS>
-INLINE Work work_of_block(const Params& params) {
-  const u32 cluster = blockIdx.x / params.splits, row = cluster / params.head_groups;
-  return {static_cast<int>(row), static_cast<int>(cluster - row * params.head_groups) * HEADS,
-          static_cast<int>(blockIdx.x - cluster * params.splits)};
-}
-
 // Heads past the last one repeat it; their results are dropped.
 INLINE const u16* query_at(const Params& params, int row, int head, int dim) {
   head = min(head, params.heads - 1);

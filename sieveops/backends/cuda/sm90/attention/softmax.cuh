@@ -17,6 +17,12 @@ INLINE float quad_sum(float value) {
   return value + __shfl_xor_sync(FULL_WARP, value, 2);
 }
 
+// The keys' share of a head's weight beside its sink. Taken from the logarithms, as the sink's own weight may overflow.
+INLINE float share_beside_sink(float sink, float reference, float total) {
+  const float lead = sink * LOG2_E - reference - __log2f(total), lesser = exp2f(-fabsf(lead));
+  return __fdividef(lead > 0.0f ? lesser : 1.0f, 1.0f + lesser);
+}
+
 // Score i of a thread belongs to head `i / 2 % 2` of its two, and to this key of the tile.
 INLINE int key_of_score(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 

@@ -72,7 +72,8 @@ struct RowState {
   OwnKeys<float> scales[SCORERS][SCALES][4];
   Summary scorer_summaries[SCORERS][HEADS];
   Summary block_summaries[MOST_SPLITS][HEADS];
-  float factors[HEADS];  // turn the block's sums into its share of the output
+  // They turn the block's sums into its share of the output. The sink's stands apart, as their product may underflow.
+  float2 factors[HEADS];
   u64 factored, factors_read, summaries_delivered, pieces_delivered;
 };
 

@@ -1,4 +1,4 @@
-// Ends a row. The scorers merge their softmaxes, and their cluster's, into one factor for each head's sums. In a
+// Ends a row. The scorers merge their softmaxes, and their cluster's, into factors for each head's sums. In a
 // cluster the value warps then send each piece of those, in fp32, to the block that adds it up.
 #pragma once
 #include "sm90/attention/few_heads/query.cuh"
@@ -62,15 +62,15 @@ INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& s
 // The scorers' part. An empty head gives 0 whatever its sink.
 INLINE void publish_factors(const Params& params, const Work& work, Shared& shared, u32 parity) {
   const int head = work.first_head + head_of_octet();
-  const float sink = params.sink && head < params.heads ? params.sink[head] : -infinity();
+  const float sink = params.sink && head < params.heads ? params.sink[head] : 0.0f;
   named_sync(SCORER_BARRIER, SCORERS * 32);
   const Summary own = combine<1>(shared.scorer_summaries, SCORERS);
   const Summary whole = params.splits > 1 ? combine_cluster(params, work, shared, own) : own;
-  const float kept = __fdividef(whole.total, whole.total + fast_exp2(sink * LOG2_E - whole.reference));
-  const float factor = __fdividef(fast_exp2(own.reference - whole.reference), whole.rounded_total) * kept;
+  const float2 factors = {__fdividef(fast_exp2(own.reference - whole.reference), whole.rounded_total),
+                          params.sink ? share_beside_sink(sink, whole.reference, whole.total) : 1.0f};
   const bool writes = place_in_octet() == 0;
   wait_on(shared.factors_read, parity ^ 1);
-  if (writes) shared.factors[head_of_octet()] = whole.total == 0.0f ? 0.0f : factor;
+  if (writes) shared.factors[head_of_octet()] = whole.total == 0.0f ? float2{} : factors;
   arrive_on(shared.factored);
   if (writes && work.split == 0 && head < params.heads) {
     const i64 cell = static_cast<i64>(work.row) * params.heads + head;
@@ -128,10 +128,10 @@ INLINE void write_output(const Params& params, const Work& work, Shared& shared,
   float4 pieces[SLICE_PIECES];
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
-    const float factor = shared.factors[i % 2 * 8 + lane_index() / 4] * sums.lacking;
+    const float2 factors = shared.factors[i % 2 * 8 + lane_index() / 4];
+    const float first = factors.x * sums.lacking, last = factors.y * sums.top;
     const float4 own = sums.pieces[i];
-    pieces[i] = {own.x * factor * sums.top, own.y * factor * sums.top, own.z * factor * sums.top,
-                 own.w * factor * sums.top};
+    pieces[i] = {own.x * first * last, own.y * first * last, own.z * first * last, own.w * first * last};
   }
   arrive_on(shared.factors_read);
   if (params.splits > 1) return add_up_in_cluster(params, work, shared, slice, pieces);

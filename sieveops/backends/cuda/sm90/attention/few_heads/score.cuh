@@ -21,6 +21,7 @@ INLINE bool publish_scales(u32 tile, u32 seen, int& top, OwnKeys<float> (&exact)
   }
   top = max(top, min(__reduce_max_sync(FULL_WARP, __float_as_int(largest) >> 23) + 16 & ~15, HIGHEST_TOP));
   const int owner = key / 2 % 4, place = key / 8 * 2 + key % 2;
+  __syncwarp();  // every lane has read the last tile's scales
 #pragma unroll
   for (int i = 0; i < SCALES; ++i) {
     const float scale = scales[i] * power_of_two(2 * EXPONENT_BIAS - top);

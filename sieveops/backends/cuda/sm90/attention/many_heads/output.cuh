@@ -36,8 +36,8 @@ INLINE void publish_shared_memory() {
 
 // What a head's sums are multiplied by. An empty head gives 0 whatever its sink.
 INLINE float output_factor(const Params& params, int head, const HeadSummary& summary) {
-  const float sink = params.sink ? fast_exp2(params.sink[head] * LOG2_E - summary.reference) : 0.0f;
-  return summary.total == 0.0f ? 0.0f : __fdividef(1.0f, summary.total + sink);
+  const float share = params.sink ? share_beside_sink(params.sink[head], summary.reference, summary.total) : 1.0f;
+  return summary.total == 0.0f ? 0.0f : __fdividef(share, summary.total);
 }
 
 INLINE void write_statistics(const Params& params, int row, int head, const HeadSummary& summary) {
@@ -97,7 +97,7 @@ INLINE void store_partial(Shared& shared, const float (&sums)[128], int warp) {
   }
 }
 
-// A warp takes one head at a time, and two blocks' sums at once. Every warp of the cluster calls this.
+// A warp takes one head at a time, and several blocks' sums at once. Every warp of the cluster calls this.
 INLINE void merge_and_write(const Params& params, const Work& work, Shared& shared, int warp) {
   constexpr int CHUNKS = VALUE_DIM / 128, RANKS = 3;
   const int lane = lane_index(), splits = params.splits, heads = min(HEADS, params.heads - work.first_head);
