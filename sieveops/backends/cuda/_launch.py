@@ -29,6 +29,11 @@ def load(spec: KernelSpec, device: int) -> "Kernel":
     return Kernel(spec, device)
 
 
+class _LaunchStates(threading.local):
+    def __init__(self) -> None:
+        self.by_cluster: dict[int, tuple[Any, ...]] = {}
+
+
 class Kernel:
     """A loaded kernel.
 
@@ -41,7 +46,7 @@ class Kernel:
 
         self._driver, self._name, self._device = driver, spec.name, device
         self._params = struct.Struct(spec.params)
-        self._per_thread = threading.local()
+        self._per_thread = _LaunchStates()
         properties = torch.cuda.get_device_properties(device)
         self._bind_context()
         module = self._call(driver.cuModuleLoadData, cubin_for(spec, f"sm{properties.major}{properties.minor}"))
@@ -52,7 +57,7 @@ class Kernel:
         self, grid: tuple[int, int, int], threads: int, shared_bytes: int, *params: Any, cluster: int = 1
     ) -> None:
         """Launches with `params` as the fields of `Params`, in clusters of `cluster` blocks along x."""
-        state = self._per_thread.__dict__.get(cluster) or self._new_state(cluster)
+        state = self._per_thread.by_cluster.get(cluster) or self._new_state(cluster)
         config, buffer, pointers = state[0], state[1], state[2]
         self._params.pack_into(buffer, 0, *params)
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
@@ -79,7 +84,7 @@ class Kernel:
         buffer = ctypes.create_string_buffer(self._params.size + _PARAMS_PADDING)
         pointers = ctypes.c_void_p(ctypes.addressof(buffer))
         state = (config, buffer, ctypes.addressof(pointers), pointers)
-        self._per_thread.__dict__[cluster] = state  # type: ignore[index]
+        self._per_thread.by_cluster[cluster] = state
         return state
 
     def _config(self, attributes: list[Any]) -> Any:
