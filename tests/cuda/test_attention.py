@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import sieveops as so
-from sieveops.backends.cuda._launch import load
+from sieveops.backends.cuda._launch import multiprocessors
 from sieveops.backends.cuda.sm90 import attention
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
-from sieveops.backends.cuda.sm90.attention._plan import Shape
+from sieveops.backends.cuda.sm90.attention._plan import Keys, Shape
 from sieveops.conformance import compare
 
 pytestmark = pytest.mark.sm90
@@ -22,12 +22,10 @@ def attend(request, monkeypatch):
     torch.manual_seed(0)
 
     def run(splits, *args, **kwargs):
-        def forced(keys, rows, heads, columns, batch_invariant, device):
-            plans = request.param.plans(Shape(keys, rows, heads, columns, device))
-            plan = min(plans, key=lambda plan: abs(plan.splits - splits))
-            return load(plan.spec, device), plan
+        def forced(shape, batch_invariant):
+            return [(range(shape.rows), min(request.param.plans(shape), key=lambda plan: abs(plan.splits - splits)))]
 
-        monkeypatch.setattr(attention, "_choose", forced)
+        monkeypatch.setattr(attention, "schedule", forced)
         so.reload_env()  # drops prepared launches
         kwargs.update(return_lse=True, return_max=True)
         result = so.sparse_attention(*args, backend="cuda_sm90", **kwargs)
@@ -105,6 +103,19 @@ def test_more_rows_than_blocks(attend, format, dim):
     counts = torch.randint(-200, 500, (500,), device="cuda")
     out = attend(1, q, cache, indices, 0.1, batch=None, counts=counts)
     assert torch.equal(out[490:], attend(1, q[490:], cache, indices[490:], 0.1, batch=None, counts=counts[490:]))
+
+
+@pytest.mark.parametrize("heads", [16, 64, 96])
+def test_rows_past_the_last_full_wave_get_a_launch_of_their_own(heads):
+    rows = multiprocessors(0) + 3
+    first, last = attention.schedule(Shape(Keys("fp8_mla", True), rows, heads, 2048, 0), False)
+    assert (first[0], last[0]) == (range(rows - 3), range(rows - 3, rows))
+    lengths = torch.randint(0, SLOTS, (rows,), device="cuda")
+    batch = so.Batch(lengths, torch.rand(rows, 64, device="cuda").argsort(1))
+    indices = torch.randint(-20, SLOTS, (rows, 2048), device="cuda")
+    args = (queries(rows, heads, 576), filled_cache("fp8_ds_mla", 576), indices, 0.1)
+    result = so.sparse_attention(*args, batch=batch, return_lse=True, backend="cuda_sm90")
+    compare.verify(so.sparse_attention, result, *args, batch=batch, return_lse=True)
 
 
 def test_queries_and_output_at_any_address(attend):

@@ -1,9 +1,8 @@
-"""`sparse_attention` on Hopper: one launch, which reads the caches in place and needs no scratch."""
+"""`sparse_attention` on Hopper: one or two launches, which read the caches in place and need no scratch."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -14,9 +13,10 @@ from sieveops._cache import PagedCache
 from sieveops._checks import INT32_MAX
 from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
 from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.cuda._launch import Kernel, address, load
+from sieveops.backends.cuda._launch import address, load
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
-from sieveops.backends.cuda.sm90.attention._plan import ALL_KEYS, Keys, Plan, Shape
+from sieveops.backends.cuda.sm90.attention._plan import ALL_KEYS, Keys, Shape
+from sieveops.backends.cuda.sm90.attention._schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
 from sieveops.dispatch._prepared import Prepared
 
@@ -76,9 +76,16 @@ def run(call: SparseAttentionCall) -> Callable[[SparseAttentionCall], None]:
         extra = _source_shape(call.extra_cache, call.extra_indices, call.extra_batch, rows)
     keys = _KEYS[call.cache.format, dim if rope is None else dim + _TAIL_DIM]
     columns = main.width + (extra.width if extra else 0)
-    kernel, plan = _choose(keys, rows, heads, columns, call.batch_invariant, q.get_device())
-    config = ((plan.blocks, 1, 1), plan.threads, plan.shared_bytes)
-    scalars = (call.scale * _LOG2_E, 2 if extra else 1, heads, plan.head_groups, plan.splits)
+    scalars, device = (call.scale * _LOG2_E, 2 if extra else 1, heads), q.get_device()
+    launches = [
+        (
+            load(plan.spec, device),
+            ((plan.blocks, 1, 1), plan.threads, plan.shared_bytes),
+            (*scalars, plan.head_groups, plan.splits, part.start * plan.head_groups, part.stop * plan.head_groups),
+            plan.splits,
+        )
+        for part, plan in schedule(Shape(keys, rows, heads, columns, device), call.batch_invariant)
+    ]
 
     def launch(call: SparseAttentionCall) -> None:
         q, out = call.q.data_ptr(), call.out.data_ptr()
@@ -88,15 +95,14 @@ def run(call: SparseAttentionCall) -> Callable[[SparseAttentionCall], None]:
         second: tuple[int, ...] = _NO_SOURCE
         if extra and call.extra_cache is not None:
             second = extra.fields(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch)
-        kernel.launch(
-            *config,
+        tensors = (
             *main.fields(call.cache, call.indices, call.counts, call.batch),
             *second,
             *(q, *q_strides, tail, *tail_strides, out, *out_strides),
             *(address(call.sink), address(call.out_lse), address(call.out_max)),
-            *scalars,
-            cluster=plan.cluster,
         )
+        for kernel, geometry, settings, cluster in launches:
+            kernel.launch(*geometry, *tensors, *settings, cluster=cluster)
 
     return launch
 
@@ -111,17 +117,6 @@ def _run_on_copies(call: SparseAttentionCall) -> None:
     out = call.out.new_empty(call.out.shape)
     run(replace(call, q=q.new_empty(q.shape).copy_(q), q_rope=None, out=out))
     call.out.copy_(out)
-
-
-@lru_cache(maxsize=4096)
-def _choose(keys: Keys, rows: int, heads: int, columns: int, batch_invariant: bool, device: int) -> tuple[Kernel, Plan]:
-    shape = Shape(keys, rows, heads, columns, device)
-    if batch_invariant:
-        plan = (few_heads if heads <= 32 else many_heads).invariant_plan(shape)
-    else:
-        designs = (few_heads,) if heads <= 16 else (few_heads, many_heads)
-        plan = min((plan for design in designs for plan in design.plans(shape)), key=lambda plan: plan.microseconds)
-    return load(plan.spec, device), plan
 
 
 class _SourceShape(NamedTuple):

@@ -8,7 +8,7 @@ from sieveops.backends.cuda._jit import KernelSpec
 from sieveops.backends.cuda._launch import load
 
 MOST_SPLITS = 16  # the largest cluster
-_PARAMS = 2 * f"{BATCH_VIEW}3P4q" + 3 * "P2q" + "3Pf4i"
+_PARAMS = 2 * f"{BATCH_VIEW}3P4q" + 3 * "P2q" + "3Pf4i2I"
 
 
 class Keys(NamedTuple):
@@ -47,8 +47,7 @@ class Plan(NamedTuple):
     threads: int
     shared_bytes: int
     head_groups: int
-    splits: int
-    cluster: int
+    splits: int  # the size of a cluster
 
 
 def kernel_spec(design: str, keys: Keys, shared_bytes: int, opcode: str, **tuning: int) -> KernelSpec:

@@ -45,6 +45,7 @@ struct Params {
   float* max;
   float scale_log2;  // the softmax scale times log2(e): scores are kept in base 2
   int num_sources, heads, head_groups, splits;
+  u32 first_task, end_task;  // this launch's; a task is one group of heads of one row
 };
 
 // A place in a ring of stages, with the parity of its barriers' current phase.

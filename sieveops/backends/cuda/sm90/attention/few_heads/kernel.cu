@@ -36,7 +36,7 @@ INLINE int count_tiles(const Params& params, const Work& work) {
 
 INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
   u32 place = 0;  // in two laps of the ring
-  Turn turn;
+  Turn turn(params);
   QueryShare(params, turn.work(params)).prefetch();
   wait_for_inputs();
   allow_next_kernel();
@@ -62,7 +62,7 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
 INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
   Ring<STAGES> ring;
   wait_for_inputs();
-  for (Turn turn; turn.remains(params); turn.advance()) {
+  for (Turn turn(params); turn.remains(params); turn.advance()) {
     const bool is_fp8 = FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM);
     const SliceSums sums =
         is_fp8 ? sum_values<Fp8Values, true>(shared, ring, slice) : sum_values<PlainValues, false>(shared, ring, slice);

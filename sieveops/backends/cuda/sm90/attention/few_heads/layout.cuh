@@ -95,10 +95,11 @@ struct Turn {
   u32 item;
   u32 parity = 0;
 
-  INLINE Turn() { asm("mov.u32 %0, %%clusterid.x;" : "=r"(item)); }
-  INLINE bool remains(const Params& params) const {
-    return item < params.sources[0].batch.num_rows * params.head_groups;
+  INLINE explicit Turn(const Params& params) {
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(item));
+    item += params.first_task;
   }
+  INLINE bool remains(const Params& params) const { return item < params.end_task; }
   INLINE void advance() { item += gridDim.x, parity ^= 1; }
   INLINE Work work(const Params& params) const {
     const u32 row = params.head_groups == 1 ? item : item / params.head_groups;

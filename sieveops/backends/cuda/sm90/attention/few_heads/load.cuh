@@ -134,7 +134,7 @@ INLINE void load_source(const Params& params, const Work& work, int which, Share
 
 INLINE void load_rows(const Params& params, Shared& shared, int loader) {
   Ring<STAGES> ring;
-  for (Turn turn; turn.remains(params); turn.advance()) {
+  for (Turn turn(params); turn.remains(params); turn.advance()) {
 #pragma unroll 1
     for (int which = 0; which < params.num_sources; ++which)
       load_source(params, turn.work(params), which, shared, loader, ring);

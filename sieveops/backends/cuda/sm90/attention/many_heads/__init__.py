@@ -26,7 +26,7 @@ def plans(shape: Shape) -> Iterator[Plan]:
             # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.
             time = 6.0 + waves * (work + 3.0) if splits == 1 else waves * (work + 12.0 + 0.2 * splits)
             blocks = min(clusters, resident) if splits == 1 else clusters * splits
-            yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits, splits)
+            yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits)
 
 
 def invariant_plan(shape: Shape) -> Plan:

@@ -8,11 +8,9 @@ constexpr int HEADS = 64;
 constexpr int TILE = 64;
 constexpr int STAGES = 3;
 
-INLINE u32 first_task(const Params& params) { return blockIdx.x / params.splits; }
+INLINE u32 first_task(const Params& params) { return params.first_task + blockIdx.x / params.splits; }
 
-INLINE bool is_task(const Params& params, u32 task) {
-  return task < params.sources[0].batch.num_rows * params.head_groups;
-}
+INLINE bool is_task(const Params& params, u32 task) { return task < params.end_task; }
 
 INLINE Work work_of_task(const Params& params, u32 task) {
   const int row = task / params.head_groups;
