@@ -114,7 +114,11 @@ def test_merge_topk_with_ties_far_positions_and_more_than_shared_memory_holds(le
     marks = torch.tensor([-torch.inf, torch.inf, torch.nan, -0.0], device="cuda")
     scores[:, 2] = torch.where(chance[:, 2] < 0.1, marks[ints(0, 4, parts, width)], scores[:, 2])
     scores[:, 3] = torch.nan
-    check(so.merge_topk, positions, scores, k)
+    expected = check(so.merge_topk, positions, scores, k)
+    # More rows than SMs get smaller blocks.
+    repeated = so.merge_topk(positions.repeat(1, 50, 1), scores.repeat(1, 50, 1), k, backend="cuda")
+    for got, want in zip(repeated, expected, strict=True):
+        compare.same_bits(got, want.repeat(50, 1))
 
 
 @pytest.mark.parametrize("k", [5, 9000])

@@ -1,7 +1,9 @@
 """`merge_partials` and `merge_topk`."""
 
+from typing import NamedTuple
+
 from sieveops._checks import FLOATS
-from sieveops.backends.cuda._launch import address, load
+from sieveops.backends.cuda._launch import address, load, multiprocessors
 from sieveops.backends.cuda.portable._kernel import CHUNK, TYPES, PortableOp, launch_threads, portable_spec
 from sieveops.dispatch import Combination, MergePartialsCall, MergeTopkCall
 
@@ -15,10 +17,19 @@ _PARTIALS = {
     for at_once in (1, 2, 4, 8)
 }
 
-_TOPK_THREADS = 1024
-_STORAGE_BYTES = 49 << 10
-_MOST_KEPT_KEYS = 44 << 10  # what the rest of shared memory holds
-_TOPK = portable_spec("merge_topk", "4P6q6Ii", THREADS=_TOPK_THREADS, STORAGE_BYTES=_STORAGE_BYTES)
+
+class _TopkBlock(NamedTuple):
+    threads: int
+    storage_bytes: int
+    most_kept_keys: int  # what the rest of its shared memory holds
+
+
+_WHOLE_SM = _TopkBlock(1024, 49 << 10, 44 << 10)
+_HALF_SM = _TopkBlock(512, 25 << 10, 21 << 10)  # two on an SM hide each other's waits
+_TOPK = {
+    block: portable_spec("merge_topk", "4P6q6Ii", THREADS=block.threads, STORAGE_BYTES=block.storage_bytes)
+    for block in (_WHOLE_SM, _HALF_SM)
+}
 
 
 def _merge_partials(call: MergePartialsCall) -> None:
@@ -47,13 +58,16 @@ def _topk_objections(combination: Combination) -> list[str]:
 def _merge_topk(call: MergeTopkCall) -> None:
     positions, scores, out, out_scores = call.positions, call.scores, call.out, call.out_scores
     parts, rows, width = positions.shape
-    kept, shift = min(-(-parts * width // 4) * 4, _MOST_KEPT_KEYS), 31 + (width - 1).bit_length()
+    device = positions.get_device()
+    fits_half = parts * width <= _HALF_SM.most_kept_keys and call.k <= 4 * _HALF_SM.threads
+    block = _HALF_SM if fits_half and rows > multiprocessors(device) else _WHOLE_SM
+    kept, shift = min(-(-parts * width // 4) * 4, block.most_kept_keys), 31 + (width - 1).bit_length()
     strides = (*positions.stride()[:2], *scores.stride()[:2])
     in_quads = not ((positions.data_ptr() | scores.data_ptr()) % 16 or any(each % 4 for each in (width, *strides)))
-    load(_TOPK, positions.get_device()).launch(
+    load(_TOPK[block], device).launch(
         (rows, 1, 1),
-        _TOPK_THREADS,
-        _STORAGE_BYTES + 4 * kept,
+        block.threads,
+        block.storage_bytes + 4 * kept,
         *(positions.data_ptr(), scores.data_ptr(), out.data_ptr(), out_scores.data_ptr()),
         *(*strides, out.stride(0), out_scores.stride(0)),
         *(parts * width, kept, width, -(-(1 << shift) // width) if width else 0, shift, call.k, in_quads),
@@ -61,4 +75,4 @@ def _merge_topk(call: MergeTopkCall) -> None:
 
 
 MERGE_PARTIALS = PortableOp(_merge_partials, tuple(_PARTIALS.values()))
-MERGE_TOPK = PortableOp(_merge_topk, (_TOPK,), _topk_objections)
+MERGE_TOPK = PortableOp(_merge_topk, tuple(_TOPK.values()), _topk_objections)

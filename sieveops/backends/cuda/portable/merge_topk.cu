@@ -8,10 +8,10 @@
 constexpr int WARPS = THREADS / 32;
 constexpr int PER_THREAD = 4;
 constexpr u32 CELLS = PER_THREAD * THREADS;  // bins of a histogram, words of the bitmap, and picks ranked at once
-constexpr int CELL_BITS = 12, WORD_BITS = 5;
+constexpr int CELL_BITS = THREADS == 1024 ? 12 : 11, WORD_BITS = 5;
 constexpr int LOADS_AT_ONCE = 4;
 constexpr u32 NONE = 0, HIGHEST_PRECEDENCE = 0x80000000u;
-static_assert(CELLS == 1 << CELL_BITS && WARPS == 32);
+static_assert(CELLS == 1 << CELL_BITS);
 
 struct Params {
   const int* positions;
@@ -138,7 +138,7 @@ INLINE Sums sum_over_threads(u32 value) {
   }
   if (lane_index() == 31) storage().warp_totals[threadIdx.x / 32] = through;
   __syncthreads();
-  const u32 total = storage().warp_totals[lane_index()];
+  const u32 total = lane_index() < WARPS ? storage().warp_totals[lane_index()] : 0;
   const u32 before_warp = __reduce_add_sync(FULL_WARP, lane_index() < threadIdx.x / 32 ? total : 0);
   return {before_warp + through - value, __reduce_add_sync(FULL_WARP, total)};
 }
@@ -246,7 +246,8 @@ INLINE void write_listed(const Row& row, u32 first, u32 count) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) merge_topk(const __grid_constant__ Params params) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+    merge_topk(const __grid_constant__ Params params) {
   if (threadIdx.x == 0) {
     storage().below_lowest_key = NONE - 1;
     storage().highest_key = storage().highest_position = 0;
