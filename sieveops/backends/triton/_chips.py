@@ -10,6 +10,7 @@ class LogitsTile(NamedTuple):
     programs: int  # how many to launch for each multiprocessor
     group_heads: int = 256  # of all the rows that share a tile of keys, in 8 bits; half as many in 16
     group_programs: int = 6  # `programs`, when rows share tiles: each loads several queries
+    group_stages: int = 2
     group_registers: int | None = None  # the most that a thread may then take; NVIDIA only
 
 
@@ -61,7 +62,7 @@ _SM80 = Chip("sm80", 166_912, False, _LOGITS, _MEDIUM)
 _SMALL = _only(_FEW_HEADS._replace(programs=1))
 _SM89 = Chip("sm89", 101_376, True, _LOGITS, _SMALL)
 _LARGE = AttentionTiles(_FEW_HEADS, _MANY_HEADS)
-_SM90 = Chip("sm90", 232_448, True, _LOGITS._replace(group_registers=168), _LARGE)
+_SM90 = Chip("sm90", 232_448, True, _LOGITS._replace(group_programs=3, group_stages=3, group_registers=168), _LARGE)
 _AMD = _only(AttentionTile(heads=16, keys=32, warps=4, stages=1, programs=1))
 _GFX942 = Chip("gfx942", 65_536, False, _LOGITS, _AMD, fp32_precision="ieee", topk_warps=8)
 

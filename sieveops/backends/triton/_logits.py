@@ -1,6 +1,7 @@
 """`indexer_logits` and the fused `indexer_topk`: chooses a kernel, and cuts the rows into groups and shares."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 import triton
@@ -96,12 +97,13 @@ def score(
         scoring = scoring_for(q, cache.page_size, batch, operand, max(tile.keys // operand.itemsize, 64), tile)
         group_rows = size_groups(batch, scoring)
         groups = triton.cdiv(count, group_rows)
-        programs, registers = (
-            (tile.programs, None) if scoring.rows == 1 else (tile.group_programs, tile.group_registers)
-        )
+        programs, registers = tile.programs, None
+        if scoring.rows > 1:
+            programs, registers = tile.group_programs, tile.group_registers
+            scoring = replace(scoring, stages=tile.group_stages)
         grid = (groups, count_shares(groups, batch, logits, scoring.keys, programs * device.multiprocessors))
         arguments = (Queries(aligned(realigned(q)), weights, heads, count), keys, batch, logits, group_rows)
-        device.run(Launch(tiled_kernel, grid, arguments, (codec, scoring), tile.warps, tile.stages, registers))
+        device.run(Launch(tiled_kernel, grid, arguments, (codec, scoring), tile.warps, scoring.stages, registers))
     else:
         step = 4 * chip.general.keys
         grid = (count, count_shares(count, batch, logits, step, tile.programs * device.multiprocessors))
