@@ -135,6 +135,8 @@ def faults_of(launch, chip, opcodes, folder):
         faults.append(f"takes {compiled.metadata.shared} bytes of shared memory")
     if (getattr(compiled.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         faults.append(f"takes {compiled.metadata.tmem_size} columns of tensor memory")
+    if re.search(r"xf32, #ttg.dot_op<[^>]*kWidth = [48]", compiled.asm["ttgir"]) and target.backend == "cuda":
+        faults.append("lays out an fp32 operand as bytes, which Triton 3.6 gets wrong")
     code = machine_code(compiled, folder) if opcodes else ""
     return faults + [f"lacks {opcode.strip()}" for opcode in opcodes if not re.search(opcode, code)]
 

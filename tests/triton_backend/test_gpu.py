@@ -12,6 +12,7 @@ import sieveops as so
 from sieveops.backends.cuda.sm100 import ON_HOPPER
 from sieveops.backends.triton._chips import CHIPS
 from sieveops.backends.triton._launch import device_for
+from sieveops.conformance._case import FULL, choose
 from sieveops.conformance._cases import all_cases
 from sieveops.conformance._runner import Runner
 
@@ -31,8 +32,10 @@ TILED = [
     "indexer_topk/format/fp8_index/k2048",
 ]
 OTHERS = ["sparse_attention/query/float32/fp8_ds_mla", "indexer_logits/format/int8_index_split", "gather/layout/padded"]
+MATRIX_OPS = ["indexer_logits", "sparse_attention"]
 # The chips that are left out share every figure with one of these.
 DISTINCT = ["sm80", "sm89", "sm100", "gfx942", "gfx950"]
+COMPILED = {chip: {} for chip in DISTINCT}
 
 
 def compile_to_ptx(launch, chip):
@@ -47,12 +50,11 @@ def compile_to_ptx(launch, chip):
 @pytest.fixture
 def posing(chip):
     device = device_for(torch.device("cuda", torch.cuda.current_device()))
-    changes = {"chip": CHIPS[chip], "_compiled": {}}
+    changes = {"chip": CHIPS[chip], "_compiled": COMPILED[chip]}
     if chip in ("sm80", "sm89"):
         changes["compile"] = lambda launch: compile_to_ptx(launch, chip)
     with mock.patch.multiple(device, **changes):
         yield
-        assert device._compiled
 
 
 def assert_passes(name, backend):
@@ -67,7 +69,15 @@ def test_distinct_chips_cover_all():
 
 @pytest.mark.parametrize("chip", DISTINCT)
 @pytest.mark.parametrize("name", TILED + OTHERS)
-def test_other_chip_passes(posing, name):
+def test_other_chip_passes(posing, chip, name):
+    assert_passes(name, "triton")
+    assert COMPILED[chip]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["sm80", "sm89"])
+@pytest.mark.parametrize("name", [case.name for case in choose(all_cases(), FULL, MATRIX_OPS, []) if case.gpus < 2])
+def test_every_product_on_older_tensor_cores(posing, name):
     assert_passes(name, "triton")
 
 

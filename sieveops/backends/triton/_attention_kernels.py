@@ -13,7 +13,7 @@ import triton.language as tl
 
 from sieveops.backends.triton._batch_view import BatchView, Paging, Sight, Tokens, locate, sight_of, slots_of, tokens_at
 from sieveops.backends.triton._cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows, records
-from sieveops.backends.triton._language import INTERPRETED, MINUS_INFINITY, blocks, convert, dot, narrow, span
+from sieveops.backends.triton._language import INTERPRETED, MINUS_INFINITY, blocks, convert, dot, narrow, opaque, span
 from sieveops.backends.triton._launch import Aligned, Strided
 from sieveops.backends.triton._logits_kernels import general_products, share_of
 from sieveops.backends.triton._shapes import MAX_TAIL
@@ -79,7 +79,7 @@ def _load_front(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING:
     front = dequantize(fetched, TILING.dtype, TILING.padded, CODEC)
     if TILING.pinned and CODEC.scale is not None:
         # Triton would otherwise move the stored bytes to both products' layouts, and decode them twice.
-        front = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [front], TILING.dtype, is_pure=False, pack=2)
+        front = opaque(front)
     return front
 
 

@@ -90,6 +90,13 @@ def store_float(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def opaque(value: tl.tensor) -> tl.tensor:
+    """Hides from the compiler where a tensor of 16 or 32 bits came from. NVIDIA only."""
+    PACK: tl.constexpr = 32 // value.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, is_pure=False, pack=PACK)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = None) -> tl.tensor:
     if INTERPRETED:
         # In fp32, BLAS would round a row's product according to its place in the tile.
@@ -97,6 +104,9 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.const
         if total is not None:
             product += total
     else:
+        if PRECISION == "tf32x3":
+            # Triton 3.6 lays out an operand by the width that it was loaded in, and from bytes mma.sync's is wrong.
+            a, b = opaque(a), opaque(b)
         product = tl.dot(a, b, total, input_precision=PRECISION)
     return product
 
