@@ -1,14 +1,17 @@
 """The CUDA top-k's own paths: team sizes, rounds, ragged ends, ties, wrong guesses and overflow."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import sieveops as so
 from sieveops._short_rows import first_seen_positions
 from sieveops.backends.cuda._batch_view import batch_view
-from sieveops.backends.cuda.topk import select_seen
+from sieveops.backends.cuda.topk import _rows, select_seen
 
-pytestmark = pytest.mark.gpu
+# Only a thread can end a test that waits for a deadlocked kernel.
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120, method="thread")]
 
 INF = torch.inf
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -156,6 +159,26 @@ def test_lengths_that_the_previous_kernel_is_still_writing(rows):
         assert torch.equal(
             got, best(scores.masked_fill(positions >= chooser.argmax(1, True), -INF), positions, 2048)[0]
         )
+
+
+@pytest.fixture(params=["cluster_rank() % 2", "cluster_rank() == 0", "true"], ids=["odd", "first", "all"])
+def wrong_guesses(request, tmp_path, monkeypatch):
+    """Swaps in a kernel in which some blocks of each cluster read a stale length, as only a race would make them."""
+    text, guess = (Path(_rows.__file__).parent / "topk.cu").read_text(), "storage.guess = settled_extent(params, {});"
+    assert guess in text
+    source, spec = tmp_path / "topk.cu", _rows._spec
+    source.write_text(text.replace(guess, f"{{ {guess} if ({request.param}) storage.guess.length /= 3; }}"))
+    monkeypatch.setattr(_rows, "_spec", lambda *args: spec(*args)._replace(source=str(source)))
+    monkeypatch.setattr(_rows, "_plan", _rows._plan.__wrapped__)
+    so.reload_env()  # drops prepared launches
+    yield
+    so.reload_env()
+
+
+@pytest.mark.usefixtures("wrong_guesses")
+def test_blocks_of_a_cluster_that_guess_different_lengths():
+    for rows, width in SHAPES:
+        check(make_scores("normal", rows, width), 2048, ints(width // 8, width, rows))
 
 
 @pytest.mark.parametrize("rows", [1, 20, 140])

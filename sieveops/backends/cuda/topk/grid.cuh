@@ -105,6 +105,13 @@ INLINE u32 count_bins_reaching(GridStorage& storage, const Team& team, u32 k) {
   return __syncthreads_count(total >= k);
 }
 
+// For a block that has no scores to count: its team may be waiting for them, and must give up on the grid too.
+INLINE void call_off_grid(GridStorage& storage, const Team& team, u32 k) {
+  storage.spoil(k);
+  __syncthreads();
+  count_bins_reaching(storage, team, k);
+}
+
 // The team's counts about the crossing bin. "Earlier" ones are those of the blocks of lower rank.
 struct Shares {
   u32 above, members, earlier_above, earlier_members, own_above, own_members;

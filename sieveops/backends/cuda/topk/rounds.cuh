@@ -24,6 +24,8 @@ INLINE void select_in_rounds(const Params& params, Storage& storage, Extent exte
   if (plan.way == Plan::IDLE) return;
   if (plan.way == Plan::SHORT) return write_short_row(params, storage, plan.row);
   if (progress == NOT_SAMPLED) {
+    // Each block reads the extent ahead at its own time, so the others' guesses may have been right.
+    if (!FROM_BATCH && plan.way != Plan::IN_PLACE) call_off_grid(storage.grid, team, params.k);
     storage.sample.prepare();
     __syncthreads();
     Sample(plan.row, params.sample_density).take(storage.sample, four_nans(), four_nans(), 0);

@@ -27,7 +27,7 @@ INLINE Extent settled_extent(const Params& params, Extent) {
   return {peek(params.column_starts, row_index(params), 0), peek(params.lengths, row_index(params), 0x7fffffff)};
 }
 
-// Only a guess. A wrong one leads to loads within the row, which are dropped.
+// Only a guess, which may differ within a cluster. A wrong one leads to loads within the row, which are dropped.
 INLINE Extent extent_ahead(const Params& params, Storage& storage) {
   if (threadIdx.x == 0) storage.guess = settled_extent(params, {});
   __syncthreads();
