@@ -47,7 +47,8 @@ def queries(rows, heads, dim, format="bf16"):
 
 
 @pytest.mark.parametrize(
-    ("heads", "k", "splits"), [(12, 133, 1), (64, 2048, 1), (96, 2051, 2), (17, 700, 3), (64, 2048, 7), (16, 2048, 16)]
+    ("heads", "k", "splits"),
+    [(12, 133, 1), (64, 2048, 1), (96, 2051, 2), (17, 700, 3), (64, 2048, 7), (40, 900, 13), (16, 2048, 16)],
 )
 @pytest.mark.parametrize(("format", "dim"), KEYS)
 def test_every_split_matches_the_oracle(attend, format, dim, heads, k, splits):

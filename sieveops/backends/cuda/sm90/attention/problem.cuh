@@ -49,14 +49,14 @@ struct Params {
 };
 
 // A place in a ring of stages, with the parity of its barriers' current phase.
-template <int LENGTH>
 struct Ring {
+  int length;
   int stage = 0;
   u32 parity = 0;
 
-  INLINE int previous() const { return stage ? stage - 1 : LENGTH - 1; }
+  INLINE int previous() const { return stage ? stage - 1 : length - 1; }
   INLINE void advance(int steps = 1) {
-    if ((stage += steps) >= LENGTH) stage -= LENGTH, parity ^= 1;
+    if ((stage += steps) >= length) stage -= length, parity ^= 1;
   }
 };
 

@@ -23,9 +23,7 @@ INLINE float share_beside_sink(float sink, float reference, float total) {
   return __fdividef(lead > 0.0f ? lesser : 1.0f, 1.0f + lesser);
 }
 
-// Score i of a thread belongs to head `i / 2 % 2` of its two, and to this key of the tile.
-INLINE int key_of_score(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
-
+// Score i of a thread belongs to head `i / 2 % 2` of its two.
 struct Softmax {
   // The reference follows the maximum only once that is this far ahead, so most tiles rescale nothing.
   static constexpr float SLACK = 6.0f;
@@ -62,14 +60,8 @@ struct Softmax {
     }
   }
 
-  // `summaries` are those of the warp's 16 heads.
-  INLINE void summarize(HeadSummary* summaries) const {
-#pragma unroll
-    for (int head = 0; head < 2; ++head) {
-      const HeadSummary summary = {reference[head], quad_sum(total[head]), quad_max(max[head])};
-      if (lane_index() % 4 == 0) summaries[head * 8 + lane_index() / 4] = summary;
-    }
-  }
+  // For the whole warp.
+  INLINE HeadSummary summary(int head) const { return {reference[head], quad_sum(total[head]), quad_max(max[head])}; }
 };
 
 template <int N>

@@ -18,7 +18,7 @@ INLINE void init_barriers(Shared& shared, int warp) {
     barrier_init(shared_address(&shared.factored), SCORERS * 32);
     barrier_init(shared_address(&shared.factors_read), SLICES * 32);
     barrier_init(shared_address(&shared.summaries_delivered), 1);
-    barrier_init(shared_address(&shared.pieces_delivered), 1);
+    barrier_init(shared_address(&shared.pieces_delivered), 1 + (SCORERS + SLICES) * 32);
   }
   barrier_init_fence();
 }
@@ -52,15 +52,15 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
     named_sync(SCORER_BARRIER, SCORERS * 32);
     Query query;
     load_query(shared, query);
-    score_tiles(params, query, tiles, {static_cast<int>(place % STAGES), place / STAGES}, shared, scorer);
+    const Ring ring = {ring_length(params), static_cast<int>(place % STAGES), place / STAGES};
+    score_tiles(params, query, tiles, ring, shared, scorer);
     place = (place + tiles) % (2 * STAGES);
     publish_factors(params, work, shared, turn.parity);
   }
-  if (params.splits > 1) cluster_wait();
 }
 
 INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
-  Ring<STAGES> ring;
+  Ring ring = {ring_length(params)};
   wait_for_inputs();
   for (Turn turn(params); turn.remains(params); turn.advance()) {
     const bool is_fp8 = FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM);
@@ -70,7 +70,7 @@ INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
   }
 }
 
-// A cluster passes its barrier twice, before it exchanges summaries and before it exchanges pieces.
+// Warps pass the cluster's barrier before they send anything, so that every block's own barriers are ready.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_few_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);

@@ -1,5 +1,6 @@
 // The few-heads kernel's roles, and the shared memory through which they hand tiles on.
 #pragma once
+#include "sm90/attention/exchange.cuh"
 #include "sm90/attention/fragments.cuh"
 #include "sm90/attention/softmax.cuh"
 
@@ -57,8 +58,8 @@ struct alignas(16) Summary {
 };
 
 // A piece is what one warp sends at once: 8 heads by 16 dimensions.
-constexpr int PIECES = HEADS * VALUE_DIM / (32 * 4);
-constexpr int MOST_SPLITS = 16;
+using Piece = float4[32];
+static_assert(PIECES * sizeof(Piece) == sizeof(float[HEADS][VALUE_DIM]));
 
 struct StageBarriers {
   u64 filled, weighted, drained;
@@ -72,23 +73,31 @@ struct RowState {
   OwnKeys<float> scales[SCORERS][SCALES][4];
   Summary scorer_summaries[SCORERS][HEADS];
   Summary block_summaries[MOST_SPLITS][HEADS];
-  // They turn the block's sums into its share of the output. The sink's stands apart, as their product may underflow.
+  // They turn the block's sums into its own output. The sink's stands apart, as their product may underflow.
   float2 factors[HEADS];
+  float block_shares[MOST_SPLITS][HEADS], shares_beside_sink[HEADS];  // the same for the blocks' outputs
   u64 factored, factors_read, summaries_delivered, pieces_delivered;
 };
 
 constexpr int STAGE_BYTES = TILE * ROW_BYTES;
 constexpr int STAGES = (SHARED_BYTES - sizeof(RowState)) / (STAGE_BYTES + sizeof(TileWeights) + sizeof(StageBarriers));
 
-struct Shared : RowState {
+struct alignas(128) BesideTiles : RowState {
   TileWeights weights[STAGES];
   StageBarriers barriers[STAGES];
-  union {
-    alignas(128) u8 tiles[STAGES][STAGE_BYTES];
-    float4 pieces[PIECES + MOST_SPLITS - 1][32];  // from the cluster, by piece and then by sender
-  };
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= SCORERS);
+
+// A split row's ring is shorter and leaves room for the pieces, so that they can come while the block still works.
+constexpr int SPLIT_STAGES = (SHARED_BYTES - sizeof(BesideTiles) - SLOTS * sizeof(Piece)) / STAGE_BYTES;
+
+struct Shared : BesideTiles {
+  alignas(128) u8 tiles[STAGES][STAGE_BYTES];
+
+  INLINE Piece* pieces() { return reinterpret_cast<Piece*>(tiles[SPLIT_STAGES]); }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && SPLIT_STAGES >= SCORERS);
+
+INLINE int ring_length(const Params& params) { return params.splits > 1 ? SPLIT_STAGES : STAGES; }
 
 // Clusters take the rows' groups of heads in turn. A cluster of several blocks has only one.
 struct Turn {

@@ -98,7 +98,7 @@ INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_l
 
 // A block's first tile of the first cache is sent even if it is empty, so that every row has a last tile.
 INLINE void load_source(const Params& params, const Work& work, int which, Shared& shared, int loader,
-                        Ring<STAGES>& ring) {
+                        Ring& ring) {
   const KeySource& source = params.sources[which];
   const u32 tile_stride = params.splits * TILE, stride = TILES_PER_LOOKUP * tile_stride;
   u32 tile_column = first_tile_of(params, work, which) * TILE;
@@ -133,7 +133,7 @@ INLINE void load_source(const Params& params, const Work& work, int which, Share
 }
 
 INLINE void load_rows(const Params& params, Shared& shared, int loader) {
-  Ring<STAGES> ring;
+  Ring ring = {ring_length(params)};
   for (Turn turn(params); turn.remains(params); turn.advance()) {
 #pragma unroll 1
     for (int which = 0; which < params.num_sources; ++which)

@@ -1,23 +1,12 @@
-// Ends a row. The scorers merge their softmaxes, and their cluster's, into factors for each head's sums. In a
-// cluster the value warps then send each piece of those, in fp32, to the block that adds it up.
+// Ends a row. The scorers merge their softmaxes into factors for each head's sums. In a cluster the value warps then
+// send each piece of the block's output, in fp32, to the block that adds it up, while the scorers work out its weight.
 #pragma once
 #include "sm90/attention/few_heads/query.cuh"
 #include "sm90/attention/few_heads/values.cuh"
 
-// Stores into another block's shared memory, and counts the bytes on that block's barrier.
-INLINE void send(const void* place, float4 value, const u64& barrier, u32 rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                   address_in_block(shared_address(place), rank)),
-               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
-               "r"(address_in_block(shared_address(&barrier), rank))
-               : "memory");
-}
-
-// Blocks own the pieces in turn.
 INLINE void expect_deliveries(Shared& shared, u32 splits) {
-  const u32 own_pieces = (PIECES + splits - 1 - cluster_rank()) / splits;
   barrier_arrive_expecting(shared_address(&shared.summaries_delivered), splits * sizeof(Summary[HEADS]));
-  barrier_arrive_expecting(shared_address(&shared.pieces_delivered), splits * own_pieces * sizeof(float4[32]));
+  barrier_arrive_expecting(shared_address(&shared.pieces_delivered), pieces_to_receive(PIECES, splits) * sizeof(Piece));
 }
 
 // Eight lanes merge their head's parts, of which there are at most 8 EACH.
@@ -49,29 +38,43 @@ INLINE Summary combine(const Summary (*parts)[HEADS], int count) {
   return whole;
 }
 
-INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& shared, const Summary& own) {
-  cluster_wait();  // every block's barriers are ready
+// An empty head gives 0 whatever its sink.
+INLINE float2 output_factors(const Summary& summary, bool has_sink, float sink) {
+  const float2 factors = {__fdividef(1.0f, summary.rounded_total),
+                          has_sink ? share_beside_sink(sink, summary.reference, summary.total) : 1.0f};
+  return summary.total == 0.0f ? float2{} : factors;
+}
+
+INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& shared, const Summary& own, float sink) {
+  cluster_wait();
   for (int rank = place_in_octet(); rank < params.splits; rank += 8)
     send(&shared.block_summaries[work.split][head_of_octet()], {own.reference, own.total, own.rounded_total, own.max},
          shared.summaries_delivered, rank);
-  cluster_arrive_relaxed();
   wait_on(shared.summaries_delivered, 0);
-  return combine<MOST_SPLITS / 8>(shared.block_summaries, params.splits);
+  const Summary whole = combine<MOST_SPLITS / 8>(shared.block_summaries, params.splits);
+  const float2 factors = output_factors(whole, params.sink, sink);
+  for (int rank = place_in_octet(); rank < params.splits; rank += 8) {
+    const Summary& part = shared.block_summaries[rank][head_of_octet()];
+    shared.block_shares[rank][head_of_octet()] =
+        fast_exp2(part.reference - whole.reference) * (part.rounded_total * factors.x);
+  }
+  if (place_in_octet() == 0) shared.shares_beside_sink[head_of_octet()] = factors.y;
+  arrive_on(shared.pieces_delivered);
+  return whole;
 }
 
-// The scorers' part. An empty head gives 0 whatever its sink.
+// The scorers' part.
 INLINE void publish_factors(const Params& params, const Work& work, Shared& shared, u32 parity) {
   const int head = work.first_head + head_of_octet();
   const float sink = params.sink && head < params.heads ? params.sink[head] : 0.0f;
   named_sync(SCORER_BARRIER, SCORERS * 32);
   const Summary own = combine<1>(shared.scorer_summaries, SCORERS);
-  const Summary whole = params.splits > 1 ? combine_cluster(params, work, shared, own) : own;
-  const float2 factors = {__fdividef(fast_exp2(own.reference - whole.reference), whole.rounded_total),
-                          params.sink ? share_beside_sink(sink, whole.reference, whole.total) : 1.0f};
   const bool writes = place_in_octet() == 0;
+  const float2 factors = output_factors(own, params.sink && params.splits == 1, sink);
   wait_on(shared.factors_read, parity ^ 1);
-  if (writes) shared.factors[head_of_octet()] = whole.total == 0.0f ? float2{} : factors;
+  if (writes) shared.factors[head_of_octet()] = factors;
   arrive_on(shared.factored);
+  const Summary whole = params.splits > 1 ? combine_cluster(params, work, shared, own, sink) : own;
   if (writes && work.split == 0 && head < params.heads) {
     const i64 cell = static_cast<i64>(work.row) * params.heads + head;
     if (params.lse) params.lse[cell] = (whole.reference + __log2f(whole.total)) * LN_2;
@@ -93,37 +96,46 @@ INLINE void write_piece(const Params& params, const Work& work, int piece, float
   }
 }
 
+// The cluster numbers the pieces across the slices, so that the warps' next ones go to different blocks.
 INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& shared, u32 slice,
                               const float4 (&pieces)[SLICE_PIECES]) {
   const u32 lane = lane_index(), splits = params.splits;
-  const u32 reciprocal = static_cast<u32>(__fdividef(4096.0f, splits)) + 1;  // exact enough for 64 pieces
-  cluster_wait();  // every block is done with its tiles, whose place the pieces take
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
-    const u32 piece = slice * SLICE_PIECES + i, first = (piece * reciprocal >> 12) * splits;
-    send(&shared.pieces[first + work.split][lane], pieces[i], shared.pieces_delivered, piece - first);
+    const Route route(i * SLICES + slice, splits, work.split);
+    send_or_keep(&shared.pieces()[route.slot][lane], pieces[i], shared.pieces_delivered, route.owner, work.split);
   }
+  arrive_on(shared.pieces_delivered);
   wait_on(shared.pieces_delivered, 0);
 #pragma unroll 1
   for (u32 first = slice * splits; first + work.split < PIECES; first += SLICES * splits) {
+    const u32 number = first + work.split, piece = number % SLICES * SLICE_PIECES + number / SLICES;
+    const u32 head = piece % 2 * 8 + lane / 4;
+    const float last = shared.shares_beside_sink[head];
     float4 sums = {};
 #pragma unroll 1
     for (u32 rank = 0; rank < splits; rank += 4) {
       float4 parts[4] = {};
+      float shares[4] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        if (rank + i < splits) parts[i] = shared.pieces[first + rank + i][lane];
+      for (int i = 0; i < 4; ++i) {
+        if (rank + i < splits) parts[i] = shared.pieces()[first + rank + i][lane];
+        if (rank + i < splits) shares[i] = shared.block_shares[rank + i][head];
+      }
 #pragma unroll
-      for (const float4& part : parts) sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
+      for (int i = 0; i < 4; ++i) {
+        sums = {sums.x + shares[i] * parts[i].x, sums.y + shares[i] * parts[i].y, sums.z + shares[i] * parts[i].z,
+                sums.w + shares[i] * parts[i].w};
+      }
     }
-    write_piece(params, work, first + work.split, sums);
+    write_piece(params, work, piece, {sums.x * last, sums.y * last, sums.z * last, sums.w * last});
   }
 }
 
 // The value warps' part.
 INLINE void write_output(const Params& params, const Work& work, Shared& shared, u32 parity, u32 slice,
                          const SliceSums& sums) {
-  if (params.splits > 1) cluster_wait(), cluster_arrive_relaxed();
+  if (params.splits > 1) cluster_wait();
   wait_on(shared.factored, parity);
   float4 pieces[SLICE_PIECES];
 #pragma unroll

@@ -134,7 +134,7 @@ struct ScorerSoftmax {
 };
 
 // `ring` is at the row's first tile.
-INLINE void score_tiles(const Params& params, const Query& query, int tiles, Ring<STAGES> ring, Shared& shared,
+INLINE void score_tiles(const Params& params, const Query& query, int tiles, Ring ring, Shared& shared,
                         int scorer) {
   const int lane = lane_index();
   ScorerSoftmax softmax;
@@ -144,7 +144,7 @@ INLINE void score_tiles(const Params& params, const Query& query, int tiles, Rin
     StageBarriers& barriers = shared.barriers[ring.stage];
     TileWeights& weights = shared.weights[ring.stage];
     // A parity tells only two laps apart, and the stage's last lap was another scorer's.
-    if constexpr (STAGES % SCORERS) wait_on(barriers.drained, ring.parity ^ 1);
+    if constexpr (STAGES % SCORERS || SPLIT_STAGES % SCORERS) wait_on(barriers.drained, ring.parity ^ 1);
     wait_on(barriers.filled, ring.parity);
     const u32 seen = barriers.seen;
     u32 flags = tile == tiles - 1 ? ENDS_ROW : 0;

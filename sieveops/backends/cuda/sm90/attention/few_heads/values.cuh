@@ -90,7 +90,7 @@ struct SliceSums {
 };
 
 template <class Values, bool FP8>
-INLINE SliceSums sum_values(Shared& shared, Ring<STAGES>& ring, int slice) {
+INLINE SliceSums sum_values(Shared& shared, Ring& ring, int slice) {
   const int lane = lane_index();
   float sums[32] = {}, references[2] = {LOWEST, LOWEST};
   int top = LOWEST_TOP;

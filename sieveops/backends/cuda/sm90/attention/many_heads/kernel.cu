@@ -16,6 +16,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(co
     barrier_init(shared_address(&shared.filled[lane_index()]), 32 * VALUE_WARPS + (QUANTIZED ? 0 : VALUE_WARPS));
     barrier_init(shared_address(&shared.scored[lane_index()]), 32 * SCORE_WARPS);
   }
+  if (params.splits > 1 && threadIdx.x == 8 * 32) expect_deliveries(params, work, shared);
   wait_for_inputs();
   allow_next_kernel();
   if (warp >= 10) find_share(params, first_task(params), warp - 10, shared.shares[0]);
@@ -27,5 +28,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(co
     shrink_registers<160>();
     sum_values(params, shared, warp - SCORE_WARPS);
   }
-  if (params.splits > 1) merge_and_write(params, work, shared, warp);
+  if (params.splits > 1) add_up_pieces(params, work, shared, warp);
 }

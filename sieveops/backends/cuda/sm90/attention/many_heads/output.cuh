@@ -1,38 +1,7 @@
-// Writes a block's results: straight from its registers, or merged over the cluster through its shared memory.
+// Writes a row's statistics, and an unsplit row's output straight from the block's registers.
 #pragma once
 #include "sm90/attention/many_heads/shared.cuh"
 #include "sm90/attention/softmax.cuh"
-
-constexpr int PARTIAL_STRIDE = VALUE_DIM + 8;  // spreads the heads over the banks
-
-// A split row's summaries replace its queries' rope.
-INLINE HeadSummary* summary_of(Shared& shared, int head) {
-  return reinterpret_cast<HeadSummary*>(shared.query_rope) + head;
-}
-
-INLINE float* partial_of(Shared& shared, int head) {
-  return reinterpret_cast<float*>(shared.stages) + head * PARTIAL_STRIDE;
-}
-
-INLINE float4 load_from_block(const void* local, u32 rank) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(address_in_block(shared_address(local), rank))
-               : "memory");
-  return value;
-}
-
-// A cluster barrier that orders shared memory alone, which spares it a fence over the whole GPU.
-INLINE void publish_shared_memory() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  cluster_arrive_relaxed();
-  cluster_wait();
-#else
-  cluster_sync();
-#endif
-}
 
 // What a head's sums are multiplied by. An empty head gives 0 whatever its sink.
 INLINE float output_factor(const Params& params, int head, const HeadSummary& summary) {
@@ -51,7 +20,7 @@ INLINE float2 finish_heads(const Params& params, const Work& work, const Softmax
   float factors[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const HeadSummary summary = {softmax.reference[i], quad_sum(softmax.total[i]), quad_max(softmax.max[i])};
+    const HeadSummary summary = softmax.summary(i);
     const int head = work.first_head + warp * 16 + i * 8 + lane_index() / 4;
     if (head >= params.heads || lane_index() % 4) continue;
     write_statistics(params, work.row, head, summary);
@@ -87,68 +56,4 @@ INLINE void write_sums(const Params& params, const Work& work, u32 stage, const 
       if (first + row + i < params.heads) *reinterpret_cast<uint4*>(out) = chunks[i];
   }
   __syncwarp();
-}
-
-INLINE void store_partial(Shared& shared, const float (&sums)[128], int warp) {
-#pragma unroll
-  for (int i = 0; i < 128; i += 2) {
-    float* head = partial_of(shared, warp % 4 * 16 + i / 2 % 2 * 8 + lane_index() / 4);
-    *reinterpret_cast<float2*>(head + warp / 4 * 256 + key_of_score(i)) = {sums[i], sums[i + 1]};
-  }
-}
-
-// A warp takes one head at a time, and several blocks' sums at once. Every warp of the cluster calls this.
-INLINE void merge_and_write(const Params& params, const Work& work, Shared& shared, int warp) {
-  constexpr int CHUNKS = VALUE_DIM / 128, RANKS = 3;
-  const int lane = lane_index(), splits = params.splits, heads = min(HEADS, params.heads - work.first_head);
-  publish_shared_memory();
-#pragma unroll 1
-  for (int local_head = warp * splits + work.split; local_head < heads; local_head += splits * (THREADS / 32)) {
-    float4 own = {Softmax::LOWEST, 0.0f, -infinity(), 0.0f}, parts[RANKS][CHUNKS] = {};
-    if (lane % 16 < splits) own = load_from_block(summary_of(shared, local_head), lane % 16);
-    const auto load_parts = [&](int first) {
-#pragma unroll
-      for (int i = 0; i < RANKS * CHUNKS; ++i)
-        if (first + i / CHUNKS < splits)
-          parts[i / CHUNKS][i % CHUNKS] =
-              load_from_block(partial_of(shared, local_head) + i % CHUNKS * 128 + lane * 4, first + i / CHUNKS);
-    };
-    load_parts(0);
-    HeadSummary merged = {own.x, 0.0f, own.z};
-#pragma unroll
-    for (int step = 1; step < 16; step *= 2) {
-      merged.reference = fmaxf(merged.reference, __shfl_xor_sync(FULL_WARP, merged.reference, step));
-      merged.max = fmaxf(merged.max, __shfl_xor_sync(FULL_WARP, merged.max, step));
-    }
-    const float weight = fast_exp2(own.x - merged.reference);
-    merged.total = own.y * weight;
-#pragma unroll
-    for (int step = 1; step < 16; step *= 2) merged.total += __shfl_xor_sync(FULL_WARP, merged.total, step);
-    const int head = work.first_head + local_head;
-    const float factor = output_factor(params, head, merged);
-    if (lane == 0) write_statistics(params, work.row, head, merged);
-
-    float4 sums[CHUNKS] = {};
-#pragma unroll 1
-    for (int first = 0; first < splits; first += RANKS) {
-#pragma unroll
-      for (int rank = 0; rank < RANKS; ++rank) {
-        if (first + rank >= splits) break;
-        const float share = __shfl_sync(FULL_WARP, weight, first + rank);
-#pragma unroll
-        for (int i = 0; i < CHUNKS; ++i) {
-          const float4 sum = sums[i], part = parts[rank][i];
-          sums[i] = {sum.x + share * part.x, sum.y + share * part.y, sum.z + share * part.z, sum.w + share * part.w};
-        }
-      }
-      load_parts(first + RANKS);
-    }
-#pragma unroll
-    for (int i = 0; i < CHUNKS; ++i)
-      *reinterpret_cast<uint2*>(params.out.at(work.row, head) + i * 128 + lane * 4) = {
-          pack_elements(sums[i].x * factor, sums[i].y * factor), pack_elements(sums[i].z * factor, sums[i].w * factor)};
-  }
-  // A block's shared memory must outlive the others' reads, whose values have all arrived by now.
-  cluster_arrive_relaxed();
-  cluster_wait();
 }

@@ -1,6 +1,6 @@
 // The score warpgroup: it keeps a task's queries in registers, and turns each tile of keys into softmax weights.
 #pragma once
-#include "sm90/attention/many_heads/output.cuh"
+#include "sm90/attention/many_heads/merge.cuh"
 #include "sm90/attention/many_heads/wgmma.cuh"
 
 constexpr int REGISTER_STEPS = VALUE_DIM / 16 - 1;
@@ -62,7 +62,7 @@ INLINE void store_weights(const float (&weights)[32], u32 stage, int warp) {
   }
 }
 
-INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& queries, Ring<STAGES>& ring, int tiles,
+INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& queries, Ring& ring, int tiles,
                            int warp) {
   Softmax softmax;
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
@@ -91,7 +91,7 @@ INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& 
 }
 
 INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
-  Ring<STAGES> ring;
+  Ring ring = {STAGES};
   float2 factors = {};
   for (u32 task = first_task(params), turn = 0;; task += gridDim.x, turn ^= 1) {
     const u32 next_task = task + gridDim.x;
@@ -107,7 +107,7 @@ INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
 
     const int tiles = tiles_of_task(params, task, shared.shares[turn]);
     const Softmax softmax = score_tiles(params, shared, queries, ring, tiles, warp);
-    if (params.splits > 1) return softmax.summarize(summary_of(shared, warp * 16));
+    if (params.splits > 1) return weigh_blocks(params, work_of_task(params, task), shared, softmax, warp);
     factors = finish_heads(params, work_of_task(params, task), softmax, warp);
   }
 }

@@ -29,6 +29,7 @@ struct Shared {
   alignas(8) u8 seen[STAGES][TILE / 8];
   u64 filled[STAGES];  // the stage's rows are in place
   u64 scored[STAGES];  // the score warps are done with them, and have left weights and factors
+  u64 summaries_delivered, pieces_delivered;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 

@@ -1,10 +1,10 @@
 // The two value warpgroups: each sums half of the output's dimensions, and refills the stages that it has used.
 #pragma once
 #include "sm90/attention/many_heads/fill.cuh"
-#include "sm90/attention/many_heads/output.cuh"
+#include "sm90/attention/many_heads/merge.cuh"
 #include "sm90/attention/many_heads/wgmma.cuh"
 
-INLINE float2 await_factors(Shared& shared, const Ring<STAGES>& ring) {
+INLINE float2 await_factors(Shared& shared, const Ring& ring) {
   await(shared.scored[ring.stage], ring.parity);
   return shared.factors[ring.stage][threadIdx.x % 128 / 4];
 }
@@ -39,7 +39,7 @@ INLINE void sum_values(const Params& params, Shared& shared, int warp) {
   u32 shifts = 0;  // of the last two loads
   // The first round of the ring only fills it.
 #pragma unroll 1
-  for (Ring<STAGES> ring = {0, 1};; ring.advance()) {
+  for (Ring ring = {STAGES, 0, 1};; ring.advance()) {
     const u32 stage = shared_address(shared.stages[ring.stage]);
     // Widened keys are handed over behind this stage's product, which their scores would otherwise delay.
     const auto release = [&] {
@@ -89,5 +89,5 @@ INLINE void sum_values(const Params& params, Shared& shared, int warp) {
     }
     held.push(load);
   }
-  store_partial(shared, sums, warp);
+  send_sums(params, work_of_task(params, summed_task), shared, sums, warp);
 }
