@@ -1,5 +1,5 @@
-// How the blocks that split a row add up their fp32 sums. Each kernel cuts those into 64 pieces, which the blocks own in
-// turn. Every block sends each piece to its owner, who adds them in the order of the senders.
+// How the blocks that split a row add up their fp32 sums. Each kernel cuts those into 64 pieces, which the blocks own
+// in turn. Every block sends each piece to its owner, which adds them in the order of the senders.
 //
 // The network between SMs is the bound. Stores cross it faster than loads, and a store to the sender itself takes as
 // long as any. Warps must aim at different blocks at a time, or they queue at one.

@@ -24,7 +24,7 @@ def plans(shape: Shape) -> Iterator[Plan]:
             tiles = -(-shape.columns // (_TILE * splits))
             waves, work = -(-clusters // resident), tiles * tile_microseconds
             # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.
-            time = 6.0 + waves * (work + 3.0) if splits == 1 else waves * (work + 12.0 + 0.2 * splits)
+            time = 6.0 + waves * (work + 3.0) if splits == 1 else waves * (work + 9.2 + 0.1 * splits)
             blocks = min(clusters, resident) if splits == 1 else clusters * splits
             yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits)
 

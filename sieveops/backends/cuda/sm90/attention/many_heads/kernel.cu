@@ -19,7 +19,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(co
   if (params.splits > 1 && threadIdx.x == 8 * 32) expect_deliveries(params, work, shared);
   wait_for_inputs();
   allow_next_kernel();
-  if (warp >= 10) find_share(params, first_task(params), warp - 10, shared.shares[0]);
+  if (warp >= SCORE_WARPS) fetch_queries(params, work, shared_address(shared.stages[0]), warp - SCORE_WARPS);
+  else if (warp >= 2) prefetch_first_tile(params, work, threadIdx.x - TILE);
+  else find_share(params, first_task(params), warp, shared.shares[0]);
   __syncthreads();
   if (warp < SCORE_WARPS) {
     grow_registers<184>();

@@ -41,16 +41,15 @@ INLINE void send_sums(const Params& params, const Work& work, Shared& shared, co
   const u32 quarter = warp % 4, half = warp / 4;
   await_free_stages();
   if (quarter * 16 >= count_pieces(params, work)) return;
+  // Each store goes to another block than the last. The swizzle spares the reader bank conflicts.
 #pragma unroll
-  for (int step = 0; step < 8; ++step) {
-    const Route route(quarter * 16 + (step + quarter) % 8 * 2 + half, params.splits, work.split);
-    Piece& piece = inbox_of(shared).pieces[route.slot];
+  for (int fragment = 0; fragment < 4; ++fragment) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* own = sums + step * 16 + i * 4;
-      // The swizzle lets a lane read a whole quad's values without bank conflicts.
-      send_or_keep(&piece[i][lane_index() ^ i], {own[0], own[1], own[2], own[3]}, shared.pieces_delivered, route.owner,
-                   work.split);
+    for (int step = 0; step < 8; ++step) {
+      const Route route(quarter * 16 + (step + quarter) % 8 * 2 + half, params.splits, work.split);
+      const float* own = sums + step * 16 + fragment * 4;
+      float4* const place = &inbox_of(shared).pieces[route.slot][fragment][lane_index() ^ fragment];
+      send_or_keep(place, {own[0], own[1], own[2], own[3]}, shared.pieces_delivered, route.owner, work.split);
     }
   }
 }

@@ -60,6 +60,16 @@ INLINE void find_share(const Params& params, u32 task, int which, Shares& shares
   if (lane_index() == 0) shares[which] = share;
 }
 
+// Brings a key of the block's first tile into L2, while the queries load.
+INLINE void prefetch_first_tile(const Params& params, const Work& work, int key) {
+  const KeySource& source = params.sources[0];
+  const int position = position_in_column(source, work.row, work.split * TILE + key, source.width);
+  const u8* const record = record_at(source, locate(source.batch, view_row(source.batch, work.row), position));
+  if (!record) return;
+#pragma unroll
+  for (int byte = 0; byte < RECORD_BYTES + 128 - 16; byte += 128) prefetch_to_l2(record + min(byte, RECORD_BYTES - 16));
+}
+
 // Empty tiles make up a minimum: one starts the sums, and the next task's shares must be found before the loads,
 // which run a ring ahead, reach it.
 INLINE int tiles_of_task(const Params& params, u32 task, const Shares& shares) {

@@ -37,7 +37,7 @@ INLINE void sum_values(const Params& params, Shared& shared, int warp) {
   Contents held;
   u32 summed_task = loader.task;
   u32 shifts = 0;  // of the last two loads
-  // The first round of the ring only fills it.
+  // The first round of the ring only fills it, and the first queries are already on their way.
 #pragma unroll 1
   for (Ring ring = {STAGES, 0, 1};; ring.advance()) {
     const u32 stage = shared_address(shared.stages[ring.stage]);
@@ -74,7 +74,7 @@ INLINE void sum_values(const Params& params, Shared& shared, int warp) {
 
     if (load == KEYS && QUANTIZED) fetch_quantized_keys(records, address, stage, warp);
     else if (load == KEYS) fetch_plain_keys(records, stage, warp);
-    else if (loader.load == KEYS) fetch_queries(params, loader.work, stage, warp);
+    else if (loader.load == KEYS && held.bits) fetch_queries(params, loader.work, stage, warp);
     if (load == QUERIES || (load == KEYS && !QUANTIZED)) {
       if (!QUANTIZED && lane_index() == 0) arrive(shared.filled[ring.stage]);  // publishes `seen`
       arrive_after_copies(shared_address(&shared.filled[ring.stage]));
