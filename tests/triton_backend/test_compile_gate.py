@@ -45,7 +45,7 @@ DEMANDING = {
     "logits/fp8": scoring(rows=4),
     "logits/widest": scoring(format="bf16", heads=128),
     "logits/general": scoring(dtype=FP32),
-    "topk": build.topk,
+    "topk": partial(build.topk, width=30000),
     "merge_topk": build.merge_topk,
     "merge_partials": build.merge_partials,
     "store": partial(build.store, format="fp8_ds_v4"),
@@ -74,7 +74,7 @@ THE_REST = {
     **{f"logits/out/{dtype}": scoring(out_dtype=dtype, page_size=128) for dtype in (BF16, FP16)},
     **{f"logits/dim/{dim}": scoring(dim=dim) for dim in (32, 64)},
     **{f"{op.__name__}/{name}": partial(op, format=name) for op in (build.store, build.gather) for name in FORMATS},
-    **{f"topk/{dtype}": partial(build.topk, dtype=dtype) for dtype in (BF16, FP16)},
+    **{f"topk/{dtype}": partial(build.topk, width=30000, dtype=dtype) for dtype in (BF16, FP16)},
 }
 
 

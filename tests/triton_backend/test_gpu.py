@@ -31,7 +31,13 @@ TILED = [
     "indexer_logits/as_if_alone/4",
     "indexer_topk/format/fp8_index/k2048",
 ]
-OTHERS = ["sparse_attention/query/float32/fp8_ds_mla", "indexer_logits/format/int8_index_split", "gather/layout/padded"]
+OTHERS = [
+    "sparse_attention/query/float32/fp8_ds_mla",
+    "indexer_logits/format/int8_index_split",
+    "gather/layout/padded",
+    "topk/starts/long",
+    "topk/rows/133",
+]
 MATRIX_OPS = ["indexer_logits", "sparse_attention"]
 # The chips that are left out share every figure with one of these.
 DISTINCT = ["sm80", "sm89", "sm100", "gfx942", "gfx950"]

@@ -60,7 +60,7 @@ def test_blackwell_kernels_pass(tmp_path, op):
 
 
 def test_long_rows_and_shared_tiles_pass(tmp_path):
-    """Paths that no small case reaches: the shortlist, its overflow, and rows that share keys."""
+    """Paths that no small case reaches: the shortlist, whole or in parts, its overflow, and rows that share keys."""
     program = """
 import torch
 from sieveops.conformance import _builders as build
@@ -69,6 +69,8 @@ from sieveops.conformance._trial import Trial
 t = Trial("triton", torch.device("cpu"), "0")
 for values in ("normal", "equal", "clustered", "periodic", "mostly_masked"):
     t.check(build.topk(t, rows=3, width=40000, k=2048, values=values, scores=True))
+    t.check(build.topk(t, rows=1, width=70000, k=2048, values=values))
+t.check(build.topk(t, rows=2, width=40000, k=100, lengths=(9000, 50), starts=True))
 for rows in (2, 3, 5, (6, 1)):
     t.check(build.indexer_logits(t, lengths=(2100, 70), rows=rows, heads=32))
 t.check(build.sparse_attention(t, lengths=(3000,), k=2300, pattern="late", batch_invariant=True))

@@ -16,6 +16,7 @@ from sieveops.backends.triton._launch import Device, Launch, aligned, realigned,
 from sieveops.backends.triton._logits_kernels import Logits, Queries, Scoring, general_kernel, tiled_kernel
 from sieveops.backends.triton._selection import UNRANKED
 from sieveops.backends.triton._shapes import INDEX_DIMS, VECTOR_ALIGNMENT, operand_dtype
+from sieveops.backends.triton._shortlist import UNSEEN_BITS
 from sieveops.dispatch import IndexerLogitsCall, IndexerTopkCall
 
 MINUS_INFINITY_BITS = 0xFF800000 - (1 << 32)
@@ -34,8 +35,14 @@ def indexer_logits(call: IndexerLogitsCall, device: Device) -> None:
 
 def indexer_topk(call: IndexerTopkCall, device: Device) -> None:
     windows = view_batch(call.batch, call.cache, call.q.shape[0])._replace(has_starts=0)
-    for rows, scores in scored_runs(call, device, score, _topk.UNSEEN_BITS.value):
-        _topk.pick(call, device, scores, rows, windows, UNRANKED.value)
+    for rows, scores in scored_runs(call, device, score, UNSEEN_BITS.value):
+        spare_bytes = _usable_bytes(call) - scores.untyped_storage().nbytes()
+        _topk.pick(call, device, scores, rows, windows, UNRANKED.value, spare_bytes)
+
+
+def _usable_bytes(call: IndexerTopkCall) -> int:
+    """Leaves room for the allocator's rounding."""
+    return call.max_workspace_bytes * 15 // 16
 
 
 def fill_logits(call: IndexerLogitsCall, device: Device, scorer: Scorer) -> None:
@@ -53,7 +60,7 @@ def scored_runs(
     width = triton.cdiv(batch.limit, _LINE) * _LINE
     # Beside the logits there is first a copy of a misaligned query, and then the selection's scratch.
     row_bytes = 4 * width + max(heads * dim * call.q.itemsize, _topk.shortlist_bytes(width, call.k))
-    runs = list(_topk.row_runs(num_rows, call.max_workspace_bytes * 15 // 16, row_bytes))
+    runs = list(_topk.row_runs(num_rows, _usable_bytes(call), row_bytes))
     scratch = call.weights.new_empty((runs[0].stop, width))
     for rows in runs:
         scores = scratch[: rows.stop - rows.start]

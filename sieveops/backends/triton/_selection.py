@@ -13,14 +13,20 @@ TILE = tl.constexpr(8192)
 ABSENT = tl.constexpr(-(2**31))  # the key of what is never chosen
 UNRANKED = tl.constexpr(1 - 2**31)  # the key of what is chosen only if all that is present fits
 _LANES = tl.constexpr(32)
+_ADJACENT = tl.constexpr(4)
+_NEAR_OCTAVES = tl.constexpr(4)  # under the largest score: the first try, as the k-th seldom lies lower
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
-def tile_indices(WARPS: tl.constexpr) -> tl.tensor:
-    """A tile's indices, ordered as `[steps, warps, lanes]`. Each warp gets one run, so a scan crosses warps once."""
-    cells = tl.arange(0, TILE)
-    return cells // _LANES % WARPS * (TILE // WARPS) + cells // (_LANES * WARPS) * _LANES + cells % _LANES
+def tile_indices(WARPS: tl.constexpr, SIZE: tl.constexpr = TILE) -> tl.tensor:
+    """A tile's indices, ordered as `[steps, adjacent, warps, lanes]`.
+
+    Each warp gets one run and each lane a few adjacent indices, so a scan crosses warps once and lanes seldom.
+    """
+    cells = tl.arange(0, SIZE)
+    lane, warp, register = cells % _LANES, cells // _LANES % WARPS, cells // (_LANES * WARPS)
+    return warp * (SIZE // WARPS) + (register // _ADJACENT * _LANES + lane) * _ADJACENT + register % _ADJACENT
 
 
 @triton.jit
@@ -42,6 +48,18 @@ def _count_from(
 
 
 @triton.jit
+def _largest_to(
+    highest: tl.tensor, keys: tl.tensor, source: tl.tuple, size: tl.tensor, indices: tl.tensor, LOAD: tl.constexpr
+) -> tl.tensor:
+    LEAST: tl.constexpr = keys.dtype.get_int_min_value()
+    largest = tl.where(keys <= highest, keys, LEAST)
+    for tile in span(1, blocks(size, TILE)):
+        later = LOAD(source, tile * TILE + indices)[0]
+        largest = tl.maximum(largest, tl.where(later <= highest, later, LEAST))
+    return tl.max(largest)
+
+
+@triton.jit
 def find_threshold(
     keys: tl.tensor,
     source: tl.tuple,
@@ -56,15 +74,19 @@ def find_threshold(
 
     `keys` is the first tile. Returns the threshold, how many keys reach it, and how many of its ties make up k.
     """
-    largest = keys
-    for tile in span(1, blocks(size, TILE)):
-        largest = tl.maximum(largest, LOAD(source, tile * TILE + indices)[0])
-    highest = tl.max(largest)
+    NEAR: tl.constexpr = _NEAR_OCTAVES << keys.dtype.primitive_bitwidth - 9
+    highest = _largest_to(tl.full((), keys.dtype.get_int_max_value(), keys.dtype), keys, source, size, indices, LOAD)
     reached = _count_from(lowest, keys, source, size, indices, LOAD)
-    above = 0
+    above, futile = 0, 0
     while (lowest < highest) & (reached - slack > k):
         middle = (lowest >> 1) + (highest >> 1) + ((lowest | highest) & 1)
+        middle = tl.where((above == 0) & (highest - middle > NEAR), highest - NEAR, middle)
+        # Tries that rule no key out suggest ties, which bisection would narrow down bit by bit.
+        if futile == 2:
+            highest = _largest_to(highest, keys, source, size, indices, LOAD)
+            middle = highest
         count = _count_from(middle, keys, source, size, indices, LOAD)
+        futile = tl.where((count == reached) | (count == above), futile + 1, 0)
         enough = count >= k
         lowest, reached = tl.where(enough, middle, lowest), tl.where(enough, count, reached)
         highest, above = tl.where(enough, highest, middle - 1), tl.where(enough, above, count)
@@ -84,16 +106,18 @@ def write_winners(
     WARPS: tl.constexpr,
 ) -> tl.tensor:
     """Lists the labels of keys above the threshold and of its first `ties` ties. Returns how many there are."""
+    SIZE: tl.constexpr = indices.shape[0]
     above, tied = 0, 0
-    for tile in span(0, blocks(size, TILE)):
-        keys, labels = LOAD(source, tile * TILE + indices)
+    for tile in span(0, blocks(size, SIZE)):
+        keys, labels = LOAD(source, tile * SIZE + indices)
         # One scan counts both kinds, in the halves of a word.
         marks = tl.where(keys > threshold, 1, tl.where(keys == threshold, 1 << 16, 0))
-        grid = marks.reshape(TILE // (WARPS * _LANES), WARPS, _LANES)
-        by_step = tl.sum(grid, 2, keep_dims=True)
+        grid = marks.reshape(SIZE // (_ADJACENT * WARPS * _LANES), _ADJACENT, WARPS, _LANES)
+        by_lane = tl.sum(grid, 1, keep_dims=True)
+        by_step = tl.sum(by_lane, 3, keep_dims=True)
         by_warp = tl.sum(by_step, 0, keep_dims=True)
-        earlier = tl.cumsum(by_step, 0) - by_step + (tl.cumsum(by_warp, 1) - by_warp)
-        before = (tl.cumsum(grid, 2) + earlier).reshape(TILE) - marks
+        earlier = tl.cumsum(by_step, 0) - by_step + (tl.cumsum(by_warp, 2) - by_warp)
+        before = (tl.cumsum(grid, 1) + (tl.cumsum(by_lane, 3) - by_lane + earlier)).reshape(SIZE) - marks
         tie_ranks = tied + (before >> 16)
         places = above + (before & 0xFFFF) + tl.minimum(tie_ranks, ties)
         wins = (keys > threshold) | ((keys == threshold) & (tie_ranks < ties))
