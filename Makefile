@@ -1,7 +1,7 @@
 # Each target makes its own environment in $(VENV). `make test VENV=` uses $(PYTHON) as it is instead.
 PYTHON ?= python3
 VENV ?= .venv-dev
-# Arguments for pytest, such as ARGS="tests/core -x".
+# Arguments for pytest, such as ARGS="tests/ops -x".
 ARGS ?=
 
 ifeq ($(VENV),)
@@ -44,7 +44,7 @@ lint: $(DEV)
 
 # Rewrites the pinned choices of backend, and the tables in docs/support.md, from the backends' predicates.
 pins: $(DEV)
-	PYTHONPATH=. "$(RUN)" tests/selection/test_pins.py
+	PYTHONPATH=. "$(RUN)" tests/dispatch/test_pins.py
 
 clean:
 	rm -rf .venv-dev .venv-ascend build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -2,14 +2,14 @@
 
 from sieveops import _ascend_setup, dcp, speculative  # noqa: F401
 from sieveops import backends as _builtin
-from sieveops._batch import Batch
-from sieveops._cache import PagedCache
+from sieveops._data.batch import Batch
+from sieveops._data.cache import PagedCache
+from sieveops._dispatch.interface import UnsupportedError
+from sieveops._dispatch.overrides import use_backend
+from sieveops._dispatch.selection import reload_env
 from sieveops._preferred import preferred_formats
 from sieveops._version import __version__
 from sieveops.dispatch import register_plugin as _register_plugin
-from sieveops.dispatch._interface import UnsupportedError
-from sieveops.dispatch._overrides import use_backend
-from sieveops.dispatch._selection import reload_env
 from sieveops.ops import (
     explain,
     gather,

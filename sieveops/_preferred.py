@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from sieveops._formats import E4M3
-from sieveops.dispatch._hardware import probe
+from sieveops._data.formats import E4M3
+from sieveops._dispatch.hardware import probe
 
 
 @dataclass(frozen=True)

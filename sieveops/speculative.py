@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sieveops import _checks as check
+from sieveops._data import checks as check
 
 __all__ = ["accept_greedy", "draft_lengths"]
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from sieveops._dispatch.interface import UnsupportedError
 from sieveops._version import __version__
-from sieveops.dispatch._interface import UnsupportedError
 
 COMMANDS = {
     "demo": "run a decode step at DeepSeek V3.2's shapes: backends, error, time",
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:  # the others' imports would only slow this one down
-            command = import_module(f"{__name__}._{name}")
+            command = import_module(f"{__name__}.{name}")
             command.add_arguments(subparser)
     args = parser.parse_args(argv)
     if args.command is None:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from sieveops import ops
-from sieveops._batch import Batch
-from sieveops.bench._case import Case
-from sieveops.bench._clock import Clock, GraphClock
-from sieveops.bench._inputs import Inputs, Pools, make_inputs
+from sieveops._data.batch import Batch
+from sieveops.bench.case import Case
+from sieveops.bench.clock import Clock, GraphClock
+from sieveops.bench.inputs import Inputs, Pools, make_inputs
 from sieveops.conformance import compare
 from sieveops.dcp import Shard
 from sieveops.dcp._indexer_topk import offer_candidates, pick_candidates

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sieveops import ops
-from sieveops.bench._clock import Clock, GraphClock
+from sieveops.bench.clock import Clock, GraphClock
 from sieveops.conformance import compare
 
 PARTS = (2, 4, 8)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sieveops._cache import PagedCache
+from sieveops._data.cache import PagedCache
 
 _MOST_CACHES = 1024
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 import sieveops as so
-from sieveops import _checks as check
+from sieveops._data import checks as check
+from sieveops._dispatch.fused_steps import ShiftLogitsCall, fused_step
 from sieveops.compat._pages import wrap_pages
 from sieveops.compat._shared import check_shape, not_covered
-from sieveops.dispatch._fused_steps import ShiftLogitsCall, fused_step
 
 __all__ = [
     "fp8_fp4_mqa_logits",

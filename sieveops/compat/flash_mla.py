@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import sieveops as so
-from sieveops import _checks as check
+from sieveops._data import checks as check
 from sieveops.compat._pages import wrap_pages
 from sieveops.compat._shared import check_shape, not_covered
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, inf
 from torch.utils import _pytree as pytree
 
-from sieveops._batch import Batch
-from sieveops._cache import PagedCache
-from sieveops.conformance._oracle_bytes import E4M3, quantize, read_rows, scale_of, write_rows
+from sieveops._conformance.oracle_bytes import E4M3, quantize, read_rows, scale_of, write_rows
+from sieveops._data.batch import Batch
+from sieveops._data.cache import PagedCache
 
 Rows = Sequence[int] | Tensor | None
 _INT32_MAX = 2**31 - 1

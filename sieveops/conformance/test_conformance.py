@@ -8,10 +8,10 @@ import os
 
 import pytest
 
-from sieveops.conformance._case import Case, Size, choose
-from sieveops.conformance._cases import all_cases
-from sieveops.conformance._environment import backend_names, default_device, default_size, describe_environment
-from sieveops.conformance._runner import Runner
+from sieveops._conformance.case import Case, Size, choose
+from sieveops._conformance.cases import all_cases
+from sieveops._conformance.environment import backend_names, default_device, default_size, describe_environment
+from sieveops._conformance.runner import Runner
 
 
 def _size() -> Size:

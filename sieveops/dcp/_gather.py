@@ -4,11 +4,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sieveops import _checks as check
-from sieveops._batch import Batch
-from sieveops._cache import PagedCache, check_cache
-from sieveops._fields import read_field
-from sieveops._tensors import as_int32
+from sieveops._data import checks as check
+from sieveops._data.batch import Batch
+from sieveops._data.cache import PagedCache, check_cache
+from sieveops._data.fields import read_field
+from sieveops._data.tensors import as_int32
 from sieveops.dcp._group import all_gather, check_group
 from sieveops.dcp._shard import Shard
 

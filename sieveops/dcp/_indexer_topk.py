@@ -4,14 +4,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sieveops import _checks as check
 from sieveops import ops
-from sieveops._batch import Batch, check_batch
-from sieveops._cache import PagedCache
+from sieveops._data import checks as check
+from sieveops._data.batch import Batch, check_batch
+from sieveops._data.cache import PagedCache
+from sieveops._dispatch.fused_steps import ShardCandidatesCall, fused_step
+from sieveops._ops.indexer_logits import _QUERY_DTYPES
 from sieveops.dcp._group import all_gather, check_group
 from sieveops.dcp._shard import Shard
-from sieveops.dispatch._fused_steps import ShardCandidatesCall, fused_step
-from sieveops.ops._indexer_logits import _QUERY_DTYPES
 
 
 def indexer_topk(

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sieveops import _checks as check
-from sieveops._batch import Batch
-from sieveops._tensors import as_int32
-from sieveops.dispatch._fused_steps import ShardLengthsCall, fused_step
-from sieveops.ops._localize import localize
+from sieveops._data import checks as check
+from sieveops._data.batch import Batch
+from sieveops._data.tensors import as_int32
+from sieveops._dispatch.fused_steps import ShardLengthsCall, fused_step
+from sieveops._ops.localize import localize
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from math import ceil
 
-from sieveops import _checks as check
-from sieveops._cache import PagedCache
+from sieveops._data import checks as check
+from sieveops._data.cache import PagedCache
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sieveops import _checks as check
 from sieveops import ops
-from sieveops._batch import Batch, check_batch
-from sieveops._cache import PagedCache
+from sieveops._data import checks as check
+from sieveops._data.batch import Batch, check_batch
+from sieveops._data.cache import PagedCache
+from sieveops._ops.sparse_attention import SPARSE_ATTENTION, SparseAttentionCall
 from sieveops.dcp._group import all_gather, all_to_all, check_group
 from sieveops.dcp._shard import Shard
-from sieveops.ops._sparse_attention import SPARSE_ATTENTION, SparseAttentionCall
 
 _LAYOUTS = ("replicated", "heads")
 _ALIGNMENT = 16

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from sieveops._cli import main
-from sieveops.bench import _run
-from sieveops.bench._case import Case
-from sieveops.bench._contender import from_function, run_ours
-from sieveops.bench._inputs import COLD_BYTES, Pools, _count_calls, make_inputs
-from sieveops.bench._report import Report
-from sieveops.bench._run import Record
-from sieveops.bench._suites import SUITES, select_cases
-from sieveops.bench._trial import PEER, Trial
+from sieveops.bench import run
+from sieveops.bench.case import Case
+from sieveops.bench.contender import from_function, run_ours
+from sieveops.bench.inputs import COLD_BYTES, Pools, _count_calls, make_inputs
+from sieveops.bench.report import Report
+from sieveops.bench.run import Record
+from sieveops.bench.suites import SUITES, select_cases
+from sieveops.bench.trial import PEER, Trial
 from sieveops.conformance import oracle
 
 CPU = torch.device("cpu")
@@ -82,7 +82,7 @@ def test_failing_rows_fail_the_run_but_do_not_stop_it(monkeypatch, capsys):
             raise torch.OutOfMemoryError("no room")
         return Trial(case, pools)
 
-    monkeypatch.setattr(_run, "Trial", make_trial)
+    monkeypatch.setattr(run, "Trial", make_trial)
     assert bench("--rows", "logits-b2-c1k", "topk-b2-c1k", "--backend", "torch", "flash_mla") == 1
     printed = capsys.readouterr().out
     assert "OutOfMemoryError: no room" in printed and "UnsupportedError" in printed and "4 rows, 3 failed" in printed

@@ -1,7 +1,7 @@
 import pytest
 
+from sieveops._dispatch.interface import FEATURES
 from sieveops.dispatch import Backend, Support, backends, hookimpl, register_plugin, unregister_plugin
-from sieveops.dispatch._interface import FEATURES
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from sieveops._cli import main
-from sieveops._formats import FORMATS
-from sieveops.conformance._case import SMALL, choose
-from sieveops.conformance._cases import all_cases
+from sieveops._conformance.case import SMALL, choose
+from sieveops._conformance.cases import all_cases
+from sieveops._data.formats import FORMATS
+from sieveops._dispatch.interface import OPS
 from sieveops.dispatch import Support
-from sieveops.dispatch._interface import OPS
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = ("--op", "window_indices", "--small")

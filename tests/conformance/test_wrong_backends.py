@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import sieveops as so
-from sieveops.conformance._case import SMALL, choose
-from sieveops.conformance._cases import all_cases
-from sieveops.conformance._runner import Runner
+from sieveops._conformance.case import SMALL, choose
+from sieveops._conformance.cases import all_cases
+from sieveops._conformance.runner import Runner
 
 WRONG = {}
 

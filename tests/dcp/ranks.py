@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import sieveops as so
 from sieveops import dcp
-from sieveops._formats import FORMATS
+from sieveops._data.formats import FORMATS
 from sieveops.conformance import compare
 from tests.dcp.scenes import WHOLE, Scene
 

@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sieveops.backends.ascend import _attention, _indexer, _merge, _support, _vendor
-from sieveops.backends.ascend._chips import CHIPS, Chip
-from sieveops.backends.ascend._routes import HERE
-from sieveops.backends.torch import TorchBackend, _storage
+from sieveops.backends.ascend import attention, indexer, merge, support, vendor
+from sieveops.backends.ascend.chips import CHIPS, Chip
+from sieveops.backends.ascend.routes import HERE
+from sieveops.backends.torch import TorchBackend, storage
 from sieveops.dispatch import (
     Backend,
     Combination,
@@ -35,37 +35,37 @@ class AscendBackend(TorchBackend):
         self._chip = chip
 
     def supports_combination(self, combination: Combination) -> Support:
-        return _support.answer(self._chip, combination)
+        return support.answer(self._chip, combination)
 
     def sparse_attention(self, call: SparseAttentionCall) -> None:
         with torch._C._DisableAutocast():
-            _attention.sparse_attention(call, self._chip)
+            attention.sparse_attention(call, self._chip)
 
     def indexer_topk(self, call: IndexerTopkCall) -> None:
         with torch._C._DisableAutocast():
-            _indexer.indexer_topk(call, self._chip)
+            indexer.indexer_topk(call, self._chip)
 
     def indexer_logits(self, call: IndexerLogitsCall) -> None:
         _warn_of_slow_logits()
         super().indexer_logits(call)
 
     def merge_partials(self, call: MergePartialsCall) -> None:
-        if _support.merge_objection(self._chip, HERE, call.outs.shape[0], call.outs.shape[3]):
+        if support.merge_objection(self._chip, HERE, call.outs.shape[0], call.outs.shape[3]):
             return super().merge_partials(call)
         with torch._C._DisableAutocast():
-            _merge.merge_partials(call)
+            merge.merge_partials(call)
 
     def store(self, call: StoreCall) -> None:
-        if _vendor.obstacle(_vendor.SCATTER):
+        if vendor.obstacle(vendor.SCATTER):
             return super().store(call)
         with torch._C._DisableAutocast():
-            _storage.store(call, _scatter_rows)
+            storage.store(call, _scatter_rows)
 
 
 def _scatter_rows(memory: Tensor, rows: Tensor, updates: Tensor) -> None:
     if memory.dtype == torch.uint8:
         memory, updates = memory.view(torch.int8), updates.view(torch.int8)
-    _vendor.op(_vendor.SCATTER)(memory, rows[:, None], updates)
+    vendor.op(vendor.SCATTER)(memory, rows[:, None], updates)
 
 
 @cache

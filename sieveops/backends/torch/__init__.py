@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from sieveops.backends.torch import _attention, _indices, _logits, _storage, _topk
+from sieveops._dispatch.interface import FEATURES
+from sieveops.backends.torch import attention, indices, logits, storage
+from sieveops.backends.torch import topk as picking
 from sieveops.dispatch import Backend, Combination, Support
-from sieveops.dispatch._interface import FEATURES
 
 
 def _without_autocast(op: Callable[[Any], None]) -> Callable[[Any, Any], None]:
@@ -26,17 +27,17 @@ class TorchBackend(Backend):
     def supports_combination(self, combination: Combination) -> Support:
         return Support.yes(priority=0)
 
-    store = _without_autocast(_storage.store)
-    gather = _without_autocast(_storage.gather)
-    quantize_query = _without_autocast(_storage.quantize_query)
-    indexer_logits = _without_autocast(_logits.indexer_logits)
-    topk = _without_autocast(_topk.topk)
-    merge_topk = _without_autocast(_topk.merge_topk)
-    sparse_attention = _without_autocast(_attention.sparse_attention)
-    merge_partials = _without_autocast(_attention.merge_partials)
-    to_slots = _without_autocast(_indices.to_slots)
-    window_indices = _without_autocast(_indices.window_indices)
-    localize = _without_autocast(_indices.localize)
+    store = _without_autocast(storage.store)
+    gather = _without_autocast(storage.gather)
+    quantize_query = _without_autocast(storage.quantize_query)
+    indexer_logits = _without_autocast(logits.indexer_logits)
+    topk = _without_autocast(picking.topk)
+    merge_topk = _without_autocast(picking.merge_topk)
+    sparse_attention = _without_autocast(attention.sparse_attention)
+    merge_partials = _without_autocast(attention.merge_partials)
+    to_slots = _without_autocast(indices.to_slots)
+    window_indices = _without_autocast(indices.window_indices)
+    localize = _without_autocast(indices.localize)
 
 
 BACKENDS: list[Backend] = [TorchBackend()]

@@ -8,26 +8,26 @@ from importlib.util import find_spec
 from os import environ
 from typing import Any
 
-from sieveops.backends.triton._chips import OLDEST_CAPABILITY
+from sieveops._dispatch.interface import FEATURES
+from sieveops.backends.triton.lib.chips import OLDEST_CAPABILITY
 from sieveops.dispatch import Backend, Combination, Support
-from sieveops.dispatch._interface import FEATURES
 
 _PRIORITY = 20
 ONLY_WHEN_FORCED = -10
 _OLDEST_TRITON = (3, 6)
 _MODULES = {
-    "store": "_storage",
-    "gather": "_storage",
-    "quantize_query": "_storage",
-    "indexer_logits": "_logits",
-    "topk": "_topk",
-    "indexer_topk": "_logits",
-    "sparse_attention": "_attention",
-    "merge_partials": "_merge_partials",
-    "merge_topk": "_merge_topk",
-    "to_slots": "_indices",
-    "window_indices": "_indices",
-    "localize": "_indices",
+    "store": "small.storage",
+    "gather": "small.storage",
+    "quantize_query": "small.storage",
+    "indexer_logits": "logits.run",
+    "topk": "topk.run",
+    "indexer_topk": "logits.run",
+    "sparse_attention": "attention.run",
+    "merge_partials": "small.merge_partials",
+    "merge_topk": "small.merge_topk",
+    "to_slots": "small.indices",
+    "window_indices": "small.indices",
+    "localize": "small.indices",
 }
 
 
@@ -39,7 +39,7 @@ def implementation(op: str) -> Callable[[Any, Any], None]:
 def _method(op: str) -> Callable[[Any], None]:
     @cache
     def load() -> tuple[Any, Any]:
-        return implementation(op), import_module(f"{__name__}._launch").device_for
+        return implementation(op), import_module(f"{__name__}.lib.launch").device_for
 
     def run(call: Any) -> None:
         function, device_for = load()

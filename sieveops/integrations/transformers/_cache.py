@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
-from sieveops._cache import PagedCache
+from sieveops._data.cache import PagedCache
 
 PAGE_SIZE = 64
 _GROWTH = 1.25

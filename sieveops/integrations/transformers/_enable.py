@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from sieveops._formats import FORMATS
+from sieveops._data.formats import FORMATS
 from sieveops.integrations.transformers._attention import attend
 from sieveops.integrations.transformers._cache import PagedLayer, adopt
 from sieveops.integrations.transformers._step import Step

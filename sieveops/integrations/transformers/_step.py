@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sieveops._batch import Batch
-from sieveops._chunks import row_chunks
+from sieveops._data.batch import Batch
+from sieveops._data.chunks import row_chunks
 from sieveops.integrations.transformers._cache import PAGE_SIZE, PagedLayer
 
 _ROWS_PER_CHUNK = 2048  # absorbed queries and outputs take 270 KB a row at 128 heads

@@ -3,7 +3,7 @@
 // Loading is apart from decoding so that a thread can have several loads in flight. A type may be a run-time value:
 // whole warps nearly always agree on it, and one compiled kernel then serves every format.
 #pragma once
-#include "common.cuh"
+#include "include/common.cuh"
 
 enum Type : int { BF16, FP16, FP32, E4M3, INT8, UE8M0 };  // as TYPES in _kernel.py
 

@@ -3,7 +3,7 @@
 // A block takes a row and keeps its scores in shared memory as ordered keys. Histograms narrow down the k-th key and, if
 // that splits a tie, the last tied position. The picks are then ranked by position, a few bits at a time, in a bitmap.
 // A few passes over the keys bound it; how the positions are spread makes no difference.
-#include "common.cuh"
+#include "include/common.cuh"
 
 constexpr int WARPS = THREADS / 32;
 constexpr int PER_THREAD = 4;

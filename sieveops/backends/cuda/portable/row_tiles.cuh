@@ -1,6 +1,6 @@
 // Divides an index matrix among warps: each takes 128 adjacent columns of one row, 4 to a lane.
 #pragma once
-#include "common.cuh"
+#include "include/common.cuh"
 
 constexpr int PER_LANE = 4;
 constexpr int TILE_COLUMNS = 32 * PER_LANE;  // as in _indices.py

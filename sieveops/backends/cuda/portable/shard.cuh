@@ -1,6 +1,6 @@
 // One rank's share of a request: of every `round` positions, the `interleave` that begin at `first`.
 #pragma once
-#include "common.cuh"
+#include "include/common.cuh"
 
 // Positions lie under 2^31, so the host caps `round` and `first` there.
 struct ShardView {

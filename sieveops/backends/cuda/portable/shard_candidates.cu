@@ -2,7 +2,7 @@
 //
 // A row of k positions or fewer must keep them all, so its scores become 0: the merge would drop NaN and -inf.
 // A warp takes a tile of one row. Latency bounds it.
-#include "batch.cuh"
+#include "include/batch.cuh"
 #include "portable/row_tiles.cuh"
 #include "portable/shard.cuh"
 

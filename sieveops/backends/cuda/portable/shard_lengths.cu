@@ -1,7 +1,7 @@
 // shard_lengths: how many of the positions that each row sees lie on one rank.
 //
 // A warp takes one row, because it searches ragged bounds together. Latency bounds it.
-#include "batch.cuh"
+#include "include/batch.cuh"
 #include "portable/row_tiles.cuh"
 #include "portable/shard.cuh"
 

@@ -2,7 +2,7 @@
 //
 // A block takes one row from its right end, so that a pass overwrites only cells that have been read. A row that starts
 // at 0 is not touched. Bandwidth bounds it.
-#include "common.cuh"
+#include "include/common.cuh"
 
 constexpr int PER_THREAD = 16;
 

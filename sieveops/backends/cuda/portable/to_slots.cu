@@ -1,7 +1,7 @@
 // to_slots: maps positions to slots, and what a row does not see to -1.
 //
 // A warp takes a tile of one row. A decode step costs two round trips to memory, for the positions and then the table.
-#include "batch.cuh"
+#include "include/batch.cuh"
 #include "portable/row_tiles.cuh"
 
 struct Params {

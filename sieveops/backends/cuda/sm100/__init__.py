@@ -2,9 +2,9 @@
 
 from os import environ
 
-from sieveops.backends.cuda._backend import CudaBackend, OpModule
-from sieveops.backends.cuda._jit import toolchain_problem
-from sieveops.backends.cuda._neutral import NEUTRAL_OPS
+from sieveops.backends.cuda.backend import CudaBackend, OpModule
+from sieveops.backends.cuda.jit import toolchain_problem
+from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm100 import attention, indexer_topk, logits
 from sieveops.backends.triton import ONLY_WHEN_FORCED, triton_problem
 from sieveops.dispatch import Combination, Hardware, Support

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from sieveops._formats import FORMATS
-from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.triton._shapes import MAX_FRONT, tiling_objections
+from sieveops._data.formats import FORMATS
+from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.triton.lib.shapes import MAX_FRONT, tiling_objections
 from sieveops.dispatch import Combination, SparseAttentionCall
 
 
@@ -22,7 +22,7 @@ def variants() -> Iterable[KernelSpec]:
 
 
 def run(call: SparseAttentionCall) -> None:
-    from sieveops.backends.cuda.sm100._attention_kernel import sparse_attention
-    from sieveops.backends.triton._launch import device_for
+    from sieveops.backends.cuda.sm100.attention_kernel import sparse_attention
+    from sieveops.backends.triton.lib.launch import device_for
 
     sparse_attention(call, device_for(call.out.device))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from sieveops.backends.cuda import topk
-from sieveops.backends.cuda._batch_view import batch_view
-from sieveops.backends.cuda._jit import KernelSpec
+from sieveops.backends.cuda.batch_view import batch_view
+from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm100 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
 
@@ -18,9 +18,9 @@ def variants() -> Iterable[KernelSpec]:
 
 
 def run(call: IndexerTopkCall) -> None:
-    from sieveops.backends.cuda.sm100._logits_kernel import score
-    from sieveops.backends.triton._launch import device_for
-    from sieveops.backends.triton._logits import MINUS_INFINITY_BITS, scored_runs
+    from sieveops.backends.cuda.sm100.logits_kernel import score
+    from sieveops.backends.triton.lib.launch import device_for
+    from sieveops.backends.triton.logits.run import MINUS_INFINITY_BITS, scored_runs
 
     view = batch_view(call.batch, call.cache, call.q.shape[0])
     for rows, scores in scored_runs(call, device_for(call.out.device), score, MINUS_INFINITY_BITS):

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from sieveops._formats import E4M3, FORMATS
-from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.triton._shapes import INDEX_DIMS, alignment_objections
+from sieveops._data.formats import E4M3, FORMATS
+from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.triton.lib.shapes import INDEX_DIMS, alignment_objections
 from sieveops.dispatch import Combination, IndexerLogitsCall
 
 MAX_HEADS = 64
@@ -39,7 +39,7 @@ def variants() -> Iterable[KernelSpec]:
 
 
 def run(call: IndexerLogitsCall) -> None:
-    from sieveops.backends.cuda.sm100._logits_kernel import indexer_logits
-    from sieveops.backends.triton._launch import device_for
+    from sieveops.backends.cuda.sm100.logits_kernel import indexer_logits
+    from sieveops.backends.triton.lib.launch import device_for
 
     indexer_logits(call, device_for(call.out.device))

@@ -1,7 +1,7 @@
 """`cuda_sm90`: tuned kernels for Hopper."""
 
-from sieveops.backends.cuda._backend import CudaBackend, OpModule
-from sieveops.backends.cuda._neutral import NEUTRAL_OPS
+from sieveops.backends.cuda.backend import CudaBackend, OpModule
+from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm90 import attention, indexer_topk, logits
 
 _OPS: dict[str, OpModule] = {

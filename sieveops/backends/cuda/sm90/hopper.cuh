@@ -1,6 +1,6 @@
 // What surrounds Hopper's warpgroup matrix instruction: operand descriptors, ordering and register budgets.
 #pragma once
-#include "async.cuh"
+#include "include/async.cuh"
 
 enum class Swizzle : u64 { none = 0, bytes128 = 1, bytes64 = 2, bytes32 = 3 };
 

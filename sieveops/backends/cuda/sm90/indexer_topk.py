@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
+from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda import topk
-from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
-from sieveops.backends.cuda._jit import KernelSpec
+from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
+from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm90 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
-from sieveops.dispatch._prepared import Prepared
 
 _ROW_ALIGNMENT = 32  # logits a cache line
 

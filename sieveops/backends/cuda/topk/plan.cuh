@@ -1,6 +1,6 @@
 // A launch's arguments, and what each block makes of them once it knows its row's length.
 #pragma once
-#include "batch.cuh"
+#include "include/batch.cuh"
 #include "topk/copy.cuh"
 #include "topk/filter.cuh"
 #include "topk/sample.cuh"

@@ -1,7 +1,7 @@
 // The blocks of a cluster that share one row, and how they write to each other. A remote store that counts its bytes
 // on the receiver's barrier needs no fence, so an exchange costs one trip rather than a cluster barrier's round trip.
 #pragma once
-#include "async.cuh"
+#include "include/async.cuh"
 
 constexpr int WARPS = THREADS / 32;
 constexpr int MAX_TEAM = 16;

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sieveops._batch import Batch
-from sieveops._cache import PagedCache
-from sieveops._checks import INT32_MAX
-from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
-from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.cuda._launch import address, load
+from sieveops._data.batch import Batch
+from sieveops._data.cache import PagedCache
+from sieveops._data.checks import INT32_MAX
+from sieveops._dispatch.prepared import Prepared
+from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
+from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
-from sieveops.backends.cuda.sm90.attention._plan import ALL_KEYS, Keys, Shape
-from sieveops.backends.cuda.sm90.attention._schedule import schedule
+from sieveops.backends.cuda.sm90.attention.plan import ALL_KEYS, Keys, Shape
+from sieveops.backends.cuda.sm90.attention.schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
-from sieveops.dispatch._prepared import Prepared
 
 _VALUE_DIM = 512
 _TAIL_DIM = 64

@@ -1,6 +1,6 @@
 // Moves matrix fragments between shared memory and registers, and small asynchronous copies into shared memory.
 #pragma once
-#include "common.cuh"
+#include "include/common.cuh"
 
 INLINE void load_matrices(u32 (&words)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -3,8 +3,8 @@
 // A cluster takes one query row and one group of heads. Its blocks deal the row's tiles of keys out in turn.
 // The variant is FORMAT and ROPE, which says whether keys have 64 more dimensions than the 512 of the values.
 #pragma once
-#include "async.cuh"
-#include "batch.cuh"
+#include "include/async.cuh"
+#include "include/batch.cuh"
 
 enum class Format { bf16, fp16, fp8_mla, fp8_v4 };
 

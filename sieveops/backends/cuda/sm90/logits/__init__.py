@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sieveops._formats import E4M3
-from sieveops.backends.cuda._batch_view import batch_addresses, batch_view
-from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.cuda._launch import load, multiprocessors
-from sieveops.backends.cuda.sm90.logits import _shapes
+from sieveops._data.formats import E4M3
+from sieveops._dispatch.prepared import Prepared
+from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
+from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.launch import load, multiprocessors
+from sieveops.backends.cuda.sm90.logits import shapes
 from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
-from sieveops.dispatch._prepared import Prepared
 
 _FORMATS = ("fp8_index", "fp8_index_split", "fp8")
 
@@ -25,17 +25,17 @@ def objections(combination: Combination) -> list[str]:
         reasons.append(f"needs q in {E4M3}, got {combination.dtype}")
     if combination.format not in _FORMATS:
         reasons.append(f"needs a cache in {' or '.join(_FORMATS)}, got {combination.format}")
-    if combination.heads > _shapes.PADDED_HEADS[-1]:
-        reasons.append(f"needs at most {_shapes.PADDED_HEADS[-1]} heads, got {combination.heads}")
-    if combination.dim > _shapes.ROW_BYTES or combination.dim % 16:
-        reasons.append(f"needs a dim that is a multiple of 16 up to {_shapes.ROW_BYTES}, got {combination.dim}")
+    if combination.heads > shapes.PADDED_HEADS[-1]:
+        reasons.append(f"needs at most {shapes.PADDED_HEADS[-1]} heads, got {combination.heads}")
+    if combination.dim > shapes.ROW_BYTES or combination.dim % 16:
+        reasons.append(f"needs a dim that is a multiple of 16 up to {shapes.ROW_BYTES}, got {combination.dim}")
     if combination.alignment < 16:
         reasons.append(f"needs keys aligned to 16 bytes, got {combination.alignment}")
     return reasons
 
 
 def variants() -> Iterator[KernelSpec]:
-    return _shapes.variants()
+    return shapes.variants()
 
 
 @Prepared
@@ -61,7 +61,7 @@ def prepare_rows(
     limit = call.batch.length_limit(call.cache)
     if limit <= skipped_length and not clean:
         return lambda *_: None
-    plan = _shapes.plan(call.batch, call.cache, heads, num_rows, range(first_row, first_row + rows))
+    plan = shapes.plan(call.batch, call.cache, heads, num_rows, range(first_row, first_row + rows))
     kernel = load(plan.shape.spec(plan.padded_heads, out.dtype), device)
     blocks = plan.shape.blocks_per_sm * multiprocessors(device)
     geometry = ((blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads, plan.shared_bytes)

@@ -5,7 +5,7 @@
 // A variant is made by HEADS (16, 32 or 64: what the head count is padded to), WARPGROUPS a block, PASSES (the most
 // that one tile gets) and OUTPUT.
 #pragma once
-#include "batch.cuh"
+#include "include/batch.cuh"
 
 struct Params {
   BatchView batch;

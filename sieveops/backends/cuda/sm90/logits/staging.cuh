@@ -1,6 +1,6 @@
 // Brings keys and queries into shared memory with 16-byte asynchronous copies, which suit any page size and stride.
 #pragma once
-#include "async.cuh"
+#include "include/async.cuh"
 #include "sm90/logits/params.cuh"
 
 // A warp reads only the keys that it copied itself, so a stage needs no barrier.

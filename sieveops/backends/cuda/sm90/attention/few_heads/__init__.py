@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from sieveops.backends.cuda._jit import KernelSpec
-from sieveops.backends.cuda.sm90.attention._plan import MOST_SPLITS, Keys, Plan, Shape, kernel_spec, resident_clusters
+from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Keys, Plan, Shape, kernel_spec, resident_clusters
 
 _HEADS = 16
 _TILE = 32

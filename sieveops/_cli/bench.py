@@ -1,0 +1,112 @@
+"""Times the ops beside DeepGEMM, SGLang's top-k and FlashMLA."""
+
+import argparse
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from sieveops._cli.arguments import add_device, find_device
+from sieveops._dispatch.overrides import parse
+from sieveops.bench.case import Case
+from sieveops.bench.inputs import Pools
+from sieveops.bench.plot import check_plot, plot
+from sieveops.bench.report import Report, Table
+from sieveops.bench.run import AUTO, describe_machine, run_case
+from sieveops.bench.suites import SUITES, select_cases
+
+_ALL = "all"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add = parser.add_argument
+    add("--suite", choices=[*SUITES, _ALL], help="default: decode, or all with --rows", **many)
+    add("--rows", metavar="PATTERN", help="only the rows whose names match, such as 'step-h16-*'", **many)
+    add("--backend", metavar="B", help="time each of these backends; default: auto", **many)
+    add_device(parser)
+    add("--json", type=Path, metavar="FILE", help="write the results, after every row")
+    add("--plot", type=Path, metavar="FILE", help="draw our times beside the peers' (.png, .svg or .pdf)")
+    add("--markdown", action="store_true", help="print the table as Markdown")
+    add("--load", type=Path, metavar="FILE", help="show the results in an earlier run's JSON instead of measuring")
+    add("--list", action="store_true", help="print the rows' names and stop")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_outputs(args)
+    if args.load:
+        report = _load(args)
+    else:
+        device, backends = find_device(args.device), list(dict.fromkeys(args.backend or [AUTO]))
+        for backend in backends:
+            parse(backend, "--backend")
+        cases = select_cases(_suites(args), args.rows or (), shrink=device.type == "cpu")
+    if args.list:
+        names = (record.name for record in report.records) if args.load else (case.name for case in cases)
+        print("\n".join(dict.fromkeys(names)))
+        return 0
+
+    if not args.load:
+        with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            report = _measure(cases, backends, device, args)
+    elif not args.markdown:
+        table = Table([record.name for record in report.records])
+        print(report.heading(), "", table.heading(), *map(table.row, report.records), sep="\n")
+    print(report.markdown() if args.markdown else f"\n{report.summary()}")
+    if args.json:
+        report.write(args.json)
+    if args.plot:
+        plot(report, args.plot)
+    return int(any(record.error for record in report.records))
+
+
+def _measure(cases: list[Case], backends: list[str], device: torch.device, args: argparse.Namespace) -> Report:
+    report, table, pools = Report(describe_machine(device)), Table([case.name for case in cases]), Pools(device)
+    stream = sys.stderr if args.markdown else sys.stdout
+    print(report.heading(), file=stream)
+    if device.type == "cpu":
+        print("  On a CPU the shapes are small and the calls eager.", file=stream)
+    print(f"\n{table.heading()}", file=stream, flush=True)
+    with tqdm(cases, unit="row", leave=False, disable=None) as progress:
+        for case in progress:
+            progress.set_description(case.name)
+            for record in run_case(case, backends, pools):
+                report.records.append(record)
+                progress.write(table.row(record), file=stream)
+            stream.flush()
+            if args.json:
+                report.write(args.json)
+    return report
+
+
+def _suites(args: argparse.Namespace) -> list[str]:
+    names = args.suite or [_ALL if args.rows else "decode"]
+    return list(SUITES) if _ALL in names else names
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """A run must not be lost to a mistyped path."""
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: it must be a file in a writable folder that exists")
+    if args.plot:
+        check_plot(args.plot)
+    if args.load and args.json and args.load.resolve() == args.json.resolve():
+        raise ValueError(f"--json would overwrite the file given to --load, {args.load}")
+
+
+def _load(args: argparse.Namespace) -> Report:
+    report = Report.read(args.load)
+    if args.suite or args.rows:
+        cases = select_cases(_suites(args), args.rows or (), shrink=report.machine["device"] == "cpu")
+        names = {case.name for case in cases}
+        report.records = [record for record in report.records if record.name in names]
+    if args.backend:
+        report.records = [record for record in report.records if record.backend in args.backend]
+    if not report.records:
+        raise ValueError(f"{args.load} holds no row of those asked for")
+    return report

@@ -1,0 +1,163 @@
+"""Compiles a model's kernels ahead of serving.
+
+Our CUDA kernels can be listed, so all are compiled, whichever a batch's shape may select. Triton's and the vendors'
+are compiled by running each op once in every kind of batch.
+"""
+
+import argparse
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import sieveops as so
+from sieveops._cli.arguments import add_device, device_name, find_device, positive
+from sieveops._data.formats import FORMATS
+from sieveops._dispatch.hardware import probe
+from sieveops._models import MODELS
+from sieveops.backends.cuda.backend import CudaBackend
+from sieveops.backends.cuda.jit import cubin_for
+from sieveops.dispatch import Hardware, backends
+from sieveops.ops import localize
+
+# Requests and rows of each, for decode, speculative verify and prefill.
+_BATCHES = ((1, 1), (8, 1), (32, 1), (160, 1), (600, 1), (2, 2), (2, 3), (2, 4), (40, 4), (2, 8), (2, 16), (1, 1024))
+# Only shapes decide what is compiled, so tables are as wide as in serving while the lengths stay 0.
+_CONTEXTS = (4096, 131072)
+_NUM_PAGES = 16
+_MOST_LOGITS = 1 << 25
+_MOST_THREADS = 8
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, choices=MODELS, type=_model_name, metavar="NAME", help=", ".join(MODELS))
+    add("--tp", type=positive, nargs="+", default=[1, 2, 4, 8], metavar="N", help="tensor-parallel sizes: 1 2 4 8")
+    add("--format", choices=FORMATS, metavar="F", help="of the latent cache; default: the model's on this chip")
+    add("--index-format", choices=FORMATS, metavar="F", help="default: the chip's preferred one")
+    add("--page-size", type=positive, default=64, metavar="P", help="default: %(default)s")
+    add("--dtype", choices=_DTYPES, default="bf16", help="of the activations; default: %(default)s")
+    add_device(parser)
+
+
+def _model_name(text: str) -> str:
+    """Also takes a hub name, such as deepseek-ai/DeepSeek-V3.2."""
+    return text.rpartition("/")[2].lower().replace("_", "-")
+
+
+def run(args: argparse.Namespace) -> int:
+    device, start = find_device(args.device), time.perf_counter()
+    heads = MODELS[args.model].heads
+    if uneven := [size for size in args.tp if heads % size]:
+        raise ValueError(f"--tp must divide {args.model}'s {heads} heads, got {uneven[0]}")
+    layer, used = _Layer(args, device), Counter[str]()
+    _compile_cuda_kernels(probe(device))
+    kinds = list(itertools.product(_BATCHES, _CONTEXTS, (False, True)))
+    for (requests, rows_each), context, ragged in tqdm(kinds, f"warming up {args.model}", leave=False, disable=None):
+        for call in layer.calls(requests, rows_each, context, ragged):
+            backend = so.explain(call.func, *call.args, **call.keywords).backend
+            if backend != "torch":  # it compiles nothing
+                call()
+                used[str(backend)] += 1
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    if used:
+        calls = ", ".join(f"{count} calls on {backend}" for backend, count in used.items())
+        print(f"{args.model} is ready on {device_name(device)}: {calls}, in {time.perf_counter() - start:.0f} s")
+    else:
+        print(f"nothing to compile: on {device_name(device)}, {args.model} runs on the torch backend")
+    return 0
+
+
+def _compile_cuda_kernels(hardware: Hardware) -> None:
+    serving = [each for each in backends().values() if isinstance(each, CudaBackend)]
+    specs = list({spec for each in serving if not each.hardware_objections(hardware) for spec in each.variants()})
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        compiled = pool.map(partial(cubin_for, chip=hardware.name), specs)
+        list(tqdm(compiled, "compiling CUDA kernels", len(specs), leave=False, disable=None if specs else True))
+
+
+class _Layer:
+    """Small caches in a model's formats, and the calls that an engine makes on them."""
+
+    def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
+        self._model, self._device, self._dtype = MODELS[args.model], device, _DTYPES[args.dtype]
+        self._head_counts = [self._model.heads // size for size in args.tp]
+        preferred = so.preferred_formats(device)
+        usual = self._model.kv_format if probe(device).device_type != "npu" or self._model.window else preferred.kv
+        self._cache = self._zeros(args.format or usual, self._model.dim, args.page_size)
+        self._index_cache = self._zeros(args.index_format or preferred.index, self._model.index_dim, args.page_size)
+
+    def _zeros(self, format: str, dim: int, page_size: int) -> so.PagedCache:
+        dims = FORMATS[format].dims
+        held = dims[0] if dims and dim in FORMATS[format].layout(dims[0]).widths else dim
+        return so.PagedCache.zeros(format, _NUM_PAGES, page_size, dim=held, device=self._device)
+
+    def _floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, dtype=dtype or self._dtype, device=self._device)
+
+    def _ints(self, *shape: int) -> Tensor:
+        return self._floats(*shape, dtype=torch.int32)
+
+    def calls(self, requests: int, rows_each: int, context: int, ragged: bool) -> Iterator[partial[Any]]:
+        rows, table = requests * rows_each, self._ints(requests, -(-context // self._cache.page_size))
+        bounds = torch.arange(0, rows + 1, rows_each, dtype=torch.int32, device=self._device) if ragged else None
+        yield from self._storing(rows)
+        causal = so.Batch.causal(self._ints(requests), table, cu_seqlens_q=bounds)
+        for batch in (causal, so.Batch(self._ints(rows), table, cu_seqlens_q=bounds)):
+            yield from self._picking(rows, batch)
+            for heads in self._head_counts:
+                yield from self._attending(rows, heads, batch)
+
+    def _storing(self, rows: int) -> Iterator[partial[Any]]:
+        model = self._model
+        for slots in (self._ints(rows), self._ints(rows).long()):
+            yield partial(so.store, self._index_cache, self._floats(rows, model.index_dim), slots)
+            yield partial(so.store, self._cache, self._floats(rows, model.dim), slots)
+            latent, rope = self._floats(rows, model.latent_dim), self._floats(rows, model.rope_dim)
+            yield partial(so.store, self._cache, latent, slots, rope=rope)
+            yield partial(so.gather, self._cache, slots, dtype=self._dtype)
+
+    def _picking(self, rows: int, batch: so.Batch) -> Iterator[partial[Any]]:
+        model, stored = self._model, self._index_cache.layout.values.dtype
+        q = self._floats(rows, model.index_heads, model.index_dim)
+        weights = self._floats(rows, model.index_heads, dtype=torch.float32)
+        if stored.itemsize == 1:
+            yield from (partial(so.quantize_query, q, each, dtype=stored) for each in (weights, weights.to(q.dtype)))
+            q = self._floats(*q.shape, dtype=torch.int8).view(stored)
+        for scored in (False, True):
+            yield partial(so.indexer_topk, q, weights, self._index_cache, batch, model.k, return_scores=scored)
+        if rows * batch.width(self._index_cache) <= _MOST_LOGITS:
+            for clean in (False, True):
+                yield partial(so.indexer_logits, q, weights, self._index_cache, batch, clean=clean)
+        positions = self._ints(rows, model.k)
+        yield partial(so.to_slots, positions, batch, self._cache)
+        yield partial(localize, positions, 0, 2, 1)
+        yield partial(so.merge_topk, self._ints(2, rows, model.k), self._floats(2, rows, model.k).float(), model.k)
+        if model.window:
+            yield partial(so.window_indices, self._ints(rows), model.window)
+
+    def _attending(self, rows: int, heads: int, batch: so.Batch) -> Iterator[partial[Any]]:
+        model, q = self._model, self._floats(rows, heads, self._model.dim)
+        indices, extras = self._ints(rows, model.attended), dict[str, Any]()
+        if model.window:
+            extras = {"extra_cache": self._cache, "extra_indices": indices, "extra_batch": batch}
+            indices, extras["sink"] = self._ints(rows, model.window), self._floats(heads, dtype=torch.float32)
+        attend: Callable[..., partial[Any]] = partial(
+            partial, so.sparse_attention, cache=self._cache, indices=indices, scale=1.0, **extras
+        )
+        yield attend(q, batch=None)
+        yield attend(q, batch=batch)
+        yield attend(q[..., : model.latent_dim], batch=batch, q_rope=q[..., model.latent_dim :])
+        yield attend(q, batch=batch, counts=self._ints(rows), return_lse=True)
+        outs = self._floats(2, rows, heads, min(model.dim, 512))
+        yield partial(so.merge_partials, outs, self._floats(2, rows, heads, dtype=torch.float32))

@@ -1,0 +1,1 @@
+"""The conformance suite. `sieveops.conformance` is the public part."""

@@ -1,0 +1,1 @@
+"""The data that ops work on: batches, caches and their formats."""

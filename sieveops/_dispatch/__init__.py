@@ -1,0 +1,1 @@
+"""Who runs an op. `sieveops.dispatch` is the public part."""

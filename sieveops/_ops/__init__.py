@@ -1,0 +1,1 @@
+"""What each op means: its signature, checks and shape function. One file an op."""

@@ -1,0 +1,159 @@
+"""The path that every op call takes: check, select, allocate, run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sieveops._data.batch import Batch
+from sieveops._data.cache import PagedCache
+from sieveops._dispatch.hardware import Hardware, probe
+from sieveops._dispatch.interface import CacheTraits, Combination
+from sieveops._dispatch.overrides import scoped
+from sieveops._dispatch.prepared import Prepared
+from sieveops._dispatch.selection import Kernel, plans, select
+from sieveops._ops.library import LibraryOp
+from sieveops._ops.signature import Signature
+
+Call = TypeVar("Call")
+NO_FEATURES: frozenset[str] = frozenset()
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_MAX_PLANS = 1 << 12
+
+BY_NAME: dict[str, "Op[Any]"] = {}
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    resolved: tuple[tuple[str, Any], ...]  # the scalars that `check` converted or gave a default
+    cuda_index: int | None
+
+
+class Op(Generic[Call]):
+    """One op's contract. Its call record has a field for each argument of the public function, and for each result."""
+
+    name: str
+    call_type: type[Call]
+    parts: Callable[[Combination], Sequence[Combination]] | None = None
+
+    def __init__(self) -> None:
+        self._library_op = LibraryOp(self.name, self.call_type, self._run_registered)
+        self._signature = Signature(self.call_type)
+        BY_NAME[self.name] = self
+
+    def check(self, call: Call) -> Tensor:
+        """Raises on a bad argument, resolves defaults, and returns the main input. It launches nothing."""
+        raise NotImplementedError
+
+    def describe(self, call: Call, hardware: Hardware) -> Combination:
+        raise NotImplementedError
+
+    def allocate(self, call: Call) -> None:
+        """The shape function: allocates the results that the caller did not pass."""
+        raise NotImplementedError
+
+    def normalize(self, call: Call) -> None:
+        """Brings the inputs into the form that backends are promised."""
+        raise NotImplementedError
+
+    def is_empty(self, call: Any) -> bool:
+        return bool(call.out.numel() == 0)
+
+    def compose(self, call: Call, backend: str | None) -> None:
+        """The composite form, for an op that has `parts`."""
+        raise NotImplementedError
+
+    def __call__(self, call: Call, backend: str | None) -> None:
+        # Entering torch.ops costs more than a launch, so only tracers take that path.
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+            self.check(call)
+            self._trace(call, backend)
+        else:
+            self._run_eagerly(call, backend)
+
+    def _trace(self, call: Call, backend: str | None) -> None:
+        self.allocate(call)
+        self._library_op(call, backend)
+
+    def _run_eagerly(self, call: Call, backend: str | None, *, traceable: bool = True) -> None:
+        """Checks and selection take longer than a launch too, so a call like an earlier one follows its plan."""
+        try:
+            key: Any = (self, backend, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
+            plan = plans.get(key)
+        except (AttributeError, TypeError):
+            key = plan = None
+        if plan is not None and (plan.cuda_index is None or plan.cuda_index == torch._C._cuda_getDevice()):
+            for name, value in plan.resolved:
+                setattr(call, name, value)
+            self.allocate(call)
+            plan.kernel(call)
+            return
+
+        objects, scalars = self._signature.objects(call), self._signature.scalars(call)
+        main = self.check(call)
+        if traceable and (type(main) not in _PLAIN_TENSORS or main.is_meta):
+            self._trace(call, backend)
+            return
+        changes = zip(self._signature.scalar_names, scalars, self._signature.scalars(call), strict=True)
+        resolved = tuple((name, new) for name, old, new in changes if old is not new)
+        kernel = self.run(call, backend, main.device)
+        as_given = all(
+            old is None or old is new for old, new in zip(objects, self._signature.objects(call), strict=True)
+        )
+        if key is not None and kernel is not None and as_given:
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            plans[key] = _Plan(kernel, resolved, main.device.index if main.is_cuda else None)
+
+    def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
+        """Runs a checked call, perhaps as a part of the op named `composite`.
+
+        Returns the backend's function if that alone filled the results.
+        """
+        hardware = probe(device)
+        if hardware.device_type == "cuda" and device.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.run(call, backend, device, composite)
+        kernel = select(self.describe(call, hardware), backend, self.parts, composite)
+        given = getattr(call, "out", None)
+        staged = given is not None and given.stride(-1) != 1 and not given.is_contiguous()
+        if staged:
+            call.out = None
+        self.allocate(call)
+        empty = self.is_empty(call)
+        if not empty:
+            self.normalize(call)
+            if kernel is None:
+                self.compose(call, backend)
+            else:
+                if isinstance(kernel, Prepared):
+                    kernel = kernel.prepare(call)
+                kernel(call)
+        if given is not None and staged:
+            call.out = given.copy_(call.out)
+        return None if empty or staged else kernel
+
+    def _run_registered(self, call: Call, backend: str | None) -> None:
+        with torch.no_grad():
+            self._run_eagerly(call, backend, traceable=False)
+
+
+def cache_traits(cache: PagedCache, batch: Batch | None = None) -> CacheTraits:
+    addressing = "slots" if batch is None else "packed" if batch.block_table is None else "paged"
+    layout = (cache._alignment, cache._packing, addressing, cache._page_stride)
+    return CacheTraits(cache.format, cache.dim, cache.page_size, *layout)
+
+
+def size_class(num_rows: int) -> str:
+    return "few" if num_rows <= 16 else "some" if num_rows <= 512 else "many"
+
+
+def rows_per_request(batch: Batch | None, num_rows: int) -> int:
+    if batch is None or batch.cu_seqlens_q is not None or num_rows == 0:
+        return 0
+    return min(num_rows // batch.num_requests, 32)
+
+
+def is_plain_causal(batch: Batch | None) -> bool:
+    return batch is not None and batch.is_causal and batch.compress_ratio == 1

@@ -1,0 +1,51 @@
+"""Reduces a call to all that its checks and its choice of backend depend on, so that a repeat can skip both."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from sieveops._ops.library import kind_of
+
+
+def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
+    if len(names) > 1:
+        return attrgetter(*names)
+    return lambda call: (getattr(call, names[0]),) if names else ()
+
+
+class Signature:
+    """Reads every field of one type of call record, so a new argument cannot be overlooked."""
+
+    def __init__(self, call_type: Any) -> None:
+        kinds = {field.name: kind_of(field.type) for field in dataclasses.fields(call_type)}
+
+        def named(*wanted: str) -> list[str]:
+            return [name for name, kind in kinds.items() if kind in wanted]
+
+        self.scalar_names = named("scalar")
+        self.scalars = _getter(self.scalar_names)
+        self.objects = _getter(named("tensor", "cache", "batch"))
+        self._tensors, self._caches, self._batches = (_getter(named(kind)) for kind in ("tensor", "cache", "batch"))
+
+    def of(self, call: Any) -> Hashable:
+        """Raises AttributeError or TypeError, now or when hashed, for an argument of an unusual type."""
+        scalars, tensors = self.scalars(call), self._tensors(call)
+        key: list[Any] = [*scalars, *map(type, scalars)]  # 1, 1.0 and True are equal, yet not equally valid
+        for cache in self._caches(call):
+            if cache is None:
+                key.append(None)
+            else:
+                key += (cache._signature, cache.planes[0].requires_grad or cache.planes[-1].requires_grad)
+        for batch in self._batches(call):
+            if batch is None:
+                key.append(None)
+            else:
+                key += (batch.max_length, batch.is_causal, batch.compress_ratio)
+                tensors += (batch.lengths, batch.block_table, batch.cu_seqlens_q, batch.starts)
+        for each in tensors:
+            if each is None:
+                key.append(None)
+            else:
+                key += (type(each), each.shape, each.stride(), each.dtype, each.device, each.requires_grad)
+        return tuple(key)

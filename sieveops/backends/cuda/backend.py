@@ -1,0 +1,48 @@
+"""A CUDA backend as a table of op modules."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from sieveops._dispatch.interface import FEATURES
+from sieveops.backends.cuda.jit import KernelSpec, toolchain_problem
+from sieveops.dispatch import Backend, Combination, Hardware, Support
+
+_PRIORITY = 50
+
+
+class OpModule(Protocol):
+    """A module that runs one op. It imports neither the CUDA bindings nor Triton until it runs."""
+
+    def objections(self, combination: Combination) -> list[str]:
+        """Why it cannot run such a call, with the values at fault."""
+
+    @property
+    def run(self) -> Callable[[Any], None]:
+        """A plain function, or a `Prepared` one."""
+
+    def variants(self) -> Iterable[KernelSpec]:
+        """Every kernel that `run` may compile, for the compile gate."""
+
+
+class CudaBackend(Backend):
+    family = "cuda"
+    features = FEATURES
+    chips: tuple[str, ...]
+
+    def __init__(self, ops: Mapping[str, OpModule]) -> None:
+        self._ops = ops
+        for op, module in ops.items():
+            setattr(self, op, module.run)
+
+    def supports_combination(self, combination: Combination) -> Support:
+        reasons = self.hardware_objections(combination.hardware) or self._ops[combination.op].objections(combination)
+        return Support.no(*reasons) if reasons else Support.yes(_PRIORITY)
+
+    def hardware_objections(self, hardware: Hardware) -> list[str]:
+        if hardware.name not in self.chips:
+            return [f"needs {' or '.join(self.chips)}, got {hardware.name}"]
+        problem = None if hardware.assumed else toolchain_problem(hardware.name)
+        return [problem] if problem else []
+
+    def variants(self) -> Iterator[KernelSpec]:
+        yield from dict.fromkeys(spec for module in self._ops.values() for spec in module.variants())

@@ -1,0 +1,46 @@
+"""What the portable kernels share on the host."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sieveops._data.formats import E4M3, UE8M0
+from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.launch import load
+from sieveops.dispatch import Combination
+
+# As `Type` and `CHUNK` in elements.cuh.
+TYPES = {
+    dtype: code for code, dtype in enumerate((torch.bfloat16, torch.float16, torch.float32, E4M3, torch.int8, UE8M0))
+}
+CHUNK = 8
+
+_THREADS = 128  # on an H100, 256 is up to 3% slower in a large merge and 512 up to 12%
+
+
+@dataclass(frozen=True)
+class PortableOp:
+    """An `OpModule` made of a launch function and its kernels."""
+
+    run: Callable[[Any], None]
+    specs: tuple[KernelSpec, ...]
+    objections: Callable[[Combination], list[str]] = lambda _: []
+
+    def variants(self) -> Iterable[KernelSpec]:
+        return self.specs
+
+
+def portable_spec(name: str, params: str, **defines: int | str) -> KernelSpec:
+    return KernelSpec(f"portable/{name}.cu", name, params, tuple(defines.items()))
+
+
+def launch_threads(spec: KernelSpec, near: Tensor, count: int, *params: Any) -> None:
+    """Launches at least `count` threads, in whole warps, on the device of `near`."""
+    load(spec, near.get_device()).launch((-(-count // _THREADS), 1, 1), _THREADS, 0, *params)
+
+
+def byte_stride(tensor: Tensor, axis: int) -> int:
+    return tensor.stride(axis) * tensor.itemsize

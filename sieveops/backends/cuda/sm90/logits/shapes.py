@@ -1,0 +1,109 @@
+"""Chooses between the two logits kernels, and groups the rows for the chosen one. params.cuh explains the terms."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from sieveops._data.batch import Batch
+from sieveops._data.cache import PagedCache
+from sieveops._data.checks import INT32_MAX
+from sieveops.backends.cuda.batch_view import BATCH_VIEW
+from sieveops.backends.cuda.jit import KernelSpec
+
+PADDED_HEADS = (16, 32, 64)
+ROW_BYTES = 128
+_OUTPUTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_PASS_COLUMNS = 64
+_WARP_KEYS = 32
+_RAGGED_PASSES = 4  # up to here a tile costs what reading it does, so equal counts of tiles are equal work
+_FEW_PASSES = 64  # over all rows: with no more, a quick start counts for more than a large group
+
+
+class Shape(NamedTuple):
+    source: str
+    warpgroups: int
+    passes: int
+    blocks_per_sm: int
+    bytes_before_queries: int  # in shared memory; the kernel asserts it
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.warpgroups
+
+    def shared_bytes(self, passes: int) -> int:
+        return self.bytes_before_queries + passes * _PASS_COLUMNS * ROW_BYTES
+
+    def spec(self, padded_heads: int, dtype: torch.dtype) -> KernelSpec:
+        defines = (
+            ("WARPGROUPS", self.warpgroups),
+            ("PASSES", self.passes),
+            ("BLOCKS_PER_SM", self.blocks_per_sm),
+            ("SHARED_BYTES", self.shared_bytes(self.passes)),
+            ("HEADS", padded_heads),
+            ("OUTPUT", _OUTPUTS[dtype]),
+        )
+        return KernelSpec(f"sm90/logits/{self.source}", "indexer_logits", BATCH_VIEW + "5P9q9i", defines, ("QGMMA",))
+
+
+DECODE = Shape("decode.cu", warpgroups=2, passes=8, blocks_per_sm=2, bytes_before_queries=49 << 10)
+GENERAL = Shape("general.cu", warpgroups=4, passes=16, blocks_per_sm=1, bytes_before_queries=72 << 10)
+
+
+class Groups(NamedTuple):
+    """The last fields of `Params`."""
+
+    group_rows: int
+    first_request: int = 0
+    groups_each: int = 0
+    num_groups: int = 0
+
+
+class Plan(NamedTuple):
+    shape: Shape
+    padded_heads: int
+    groups: Groups
+    shared_bytes: int
+    most_blocks: int  # that can have work
+
+
+def variants() -> Iterator[KernelSpec]:
+    return (shape.spec(heads, dtype) for shape in (DECODE, GENERAL) for heads in PADDED_HEADS for dtype in _OUTPUTS)
+
+
+def plan(batch: Batch, cache: PagedCache, heads: int, num_rows: int, rows: range) -> Plan:
+    """For scoring `rows` of the batch's `num_rows`."""
+    padded_heads = next(each for each in PADDED_HEADS if each >= heads)
+    pass_rows, requests = _PASS_COLUMNS // padded_heads, batch.num_requests
+    limit = batch.length_limit(cache) if requests else 0
+    is_ragged = batch.cu_seqlens_q is not None
+    rows_each = max(num_rows // max(requests, 1), 1)
+    most_rows = len(rows) if is_ragged else min(rows_each, len(rows))
+    most_passes = _ceil_div(most_rows, pass_rows)
+
+    passes = _RAGGED_PASSES if is_ragged else _ceil_div(most_passes, _ceil_div(most_passes, DECODE.passes))
+    most_tiles = requests * _ceil_div(limit, DECODE.threads) * _ceil_div(most_passes, passes)
+    has_few_rows = num_rows <= max(requests * passes, _FEW_PASSES) * pass_rows
+    if has_few_rows and 0 < most_tiles <= INT32_MAX and _suits_decode(batch, cache):
+        shared_bytes = DECODE.shared_bytes(min(most_passes, passes))
+        return Plan(DECODE, padded_heads, Groups(passes * pass_rows), shared_bytes, most_tiles)
+
+    group_rows = GENERAL.passes * pass_rows
+    if limit == 0:
+        groups = Groups(group_rows)
+    elif is_ragged:
+        groups = Groups(group_rows, num_groups=requests + len(rows) // group_rows)
+    else:
+        first, last, groups_each = rows[0] // rows_each, rows[-1] // rows_each, _ceil_div(most_rows, group_rows)
+        groups = Groups(group_rows, first, groups_each, (last - first + 1) * groups_each)
+    return Plan(GENERAL, padded_heads, groups, GENERAL.shared_bytes(min(most_passes, GENERAL.passes)), INT32_MAX)
+
+
+def _suits_decode(batch: Batch, cache: PagedCache) -> bool:
+    has_key_runs = cache.page_size >= _WARP_KEYS and cache.fields.values.stride(1) == cache.dim == ROW_BYTES
+    fits = batch.num_requests <= DECODE.threads and batch.lengths.numel() <= 2 * DECODE.threads
+    return batch.block_table is not None and cache.page_size.bit_count() == 1 and has_key_runs and fits
+
+
+def _ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)

@@ -1,0 +1,1 @@
+"""`indexer_logits` and `indexer_topk`."""

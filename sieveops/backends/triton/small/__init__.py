@@ -1,0 +1,1 @@
+"""The ops with one short kernel each."""

@@ -1,0 +1,127 @@
+"""Exact selection by one program: bisect for the k-th largest key, then write the winners in order.
+
+Both steps walk a list in tiles through `LOAD(source, indices)`, which gives integer keys and the labels to write. The
+first tile's keys stay in registers, so a list of one tile is read once.
+"""
+
+import triton
+import triton.language as tl
+
+from sieveops.backends.triton.lib.language import blocks, span
+
+TILE = tl.constexpr(8192)
+ABSENT = tl.constexpr(-(2**31))  # the key of what is never chosen
+UNRANKED = tl.constexpr(1 - 2**31)  # the key of what is chosen only if all that is present fits
+_LANES = tl.constexpr(32)
+_ADJACENT = tl.constexpr(4)
+_NEAR_OCTAVES = tl.constexpr(4)  # under the largest score: the first try, as the k-th seldom lies lower
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+@triton.jit
+def tile_indices(WARPS: tl.constexpr, SIZE: tl.constexpr = TILE) -> tl.tensor:
+    """A tile's indices, ordered as `[steps, adjacent, warps, lanes]`.
+
+    Each warp gets one run and each lane a few adjacent indices, so a scan crosses warps once and lanes seldom.
+    """
+    cells = tl.arange(0, SIZE)
+    lane, warp, register = cells % _LANES, cells // _LANES % WARPS, cells // (_LANES * WARPS)
+    return warp * (SIZE // WARPS) + (register // _ADJACENT * _LANES + lane) * _ADJACENT + register % _ADJACENT
+
+
+@triton.jit
+def key_of(bits: tl.tensor, worthless: tl.tensor) -> tl.tensor:
+    """Integers in the order of these fp32 scores. Both zeros are 0, and NaN and -inf are `worthless`."""
+    magnitude = bits & 0x7FFFFFFF
+    key = tl.where(bits < 0, -magnitude, magnitude)
+    return tl.where((key > -_INFINITY_BITS) & (key <= _INFINITY_BITS), key, worthless)
+
+
+@triton.jit
+def _count_from(
+    lowest: tl.tensor, keys: tl.tensor, source: tl.tuple, size: tl.tensor, indices: tl.tensor, LOAD: tl.constexpr
+) -> tl.tensor:
+    counts = (keys >= lowest).to(tl.int32)
+    for tile in span(1, blocks(size, TILE)):
+        counts += (LOAD(source, tile * TILE + indices)[0] >= lowest).to(tl.int32)
+    return tl.sum(counts)
+
+
+@triton.jit
+def _largest_to(
+    highest: tl.tensor, keys: tl.tensor, source: tl.tuple, size: tl.tensor, indices: tl.tensor, LOAD: tl.constexpr
+) -> tl.tensor:
+    LEAST: tl.constexpr = keys.dtype.get_int_min_value()
+    largest = tl.where(keys <= highest, keys, LEAST)
+    for tile in span(1, blocks(size, TILE)):
+        later = LOAD(source, tile * TILE + indices)[0]
+        largest = tl.maximum(largest, tl.where(later <= highest, later, LEAST))
+    return tl.max(largest)
+
+
+@triton.jit
+def find_threshold(
+    keys: tl.tensor,
+    source: tl.tuple,
+    size: tl.tensor,
+    indices: tl.tensor,
+    lowest: tl.tensor,
+    k: tl.tensor,
+    slack: tl.tensor,
+    LOAD: tl.constexpr,
+) -> tl.tuple:
+    """Raises `lowest` while at least k keys reach it, until at most `k + slack` do or it is the k-th largest.
+
+    `keys` is the first tile. Returns the threshold, how many keys reach it, and how many of its ties make up k.
+    """
+    NEAR: tl.constexpr = _NEAR_OCTAVES << keys.dtype.primitive_bitwidth - 9
+    highest = _largest_to(tl.full((), keys.dtype.get_int_max_value(), keys.dtype), keys, source, size, indices, LOAD)
+    reached = _count_from(lowest, keys, source, size, indices, LOAD)
+    above, futile = 0, 0
+    while (lowest < highest) & (reached - slack > k):
+        middle = (lowest >> 1) + (highest >> 1) + ((lowest | highest) & 1)
+        middle = tl.where((above == 0) & (highest - middle > NEAR), highest - NEAR, middle)
+        # Tries that rule no key out suggest ties, which bisection would narrow down bit by bit.
+        if futile == 2:
+            highest = _largest_to(highest, keys, source, size, indices, LOAD)
+            middle = highest
+        count = _count_from(middle, keys, source, size, indices, LOAD)
+        futile = tl.where((count == reached) | (count == above), futile + 1, 0)
+        enough = count >= k
+        lowest, reached = tl.where(enough, middle, lowest), tl.where(enough, count, reached)
+        highest, above = tl.where(enough, highest, middle - 1), tl.where(enough, above, count)
+    return lowest, reached, k - above
+
+
+@triton.jit
+def write_winners(
+    source: tl.tuple,
+    size: tl.tensor,
+    indices: tl.tensor,
+    threshold: tl.tensor,
+    ties: tl.tensor,
+    out: tl.tensor,
+    capacity: tl.tensor,
+    LOAD: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> tl.tensor:
+    """Lists the labels of keys above the threshold and of its first `ties` ties. Returns how many there are."""
+    SIZE: tl.constexpr = indices.shape[0]
+    above, tied = 0, 0
+    for tile in span(0, blocks(size, SIZE)):
+        keys, labels = LOAD(source, tile * SIZE + indices)
+        # One scan counts both kinds, in the halves of a word.
+        marks = tl.where(keys > threshold, 1, tl.where(keys == threshold, 1 << 16, 0))
+        grid = marks.reshape(SIZE // (_ADJACENT * WARPS * _LANES), _ADJACENT, WARPS, _LANES)
+        by_lane = tl.sum(grid, 1, keep_dims=True)
+        by_step = tl.sum(by_lane, 3, keep_dims=True)
+        by_warp = tl.sum(by_step, 0, keep_dims=True)
+        earlier = tl.cumsum(by_step, 0) - by_step + (tl.cumsum(by_warp, 2) - by_warp)
+        before = (tl.cumsum(grid, 1) + (tl.cumsum(by_lane, 3) - by_lane + earlier)).reshape(SIZE) - marks
+        tie_ranks = tied + (before >> 16)
+        places = above + (before & 0xFFFF) + tl.minimum(tie_ranks, ties)
+        wins = (keys > threshold) | ((keys == threshold) & (tie_ranks < ties))
+        tl.store(out + places, labels, wins & (places < capacity))
+        marked = tl.sum(marks)
+        above, tied = above + (marked & 0xFFFF), tied + (marked >> 16)
+    return above + tl.minimum(tied, ties)

@@ -1,0 +1,57 @@
+"""Something to time, and our own ops as one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import sieveops as so
+from sieveops.bench.inputs import Inputs
+
+
+def _unchanged(inputs: Inputs, result: Any) -> Any:
+    return result
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`bind` does what stays outside the timing and returns the timed call.
+
+    `convert` brings that call's result to our conventions, for checking. A step's result is (positions, out).
+    With `any_ties`, a top-k may choose among equal scores as it likes.
+    """
+
+    bind: Callable[[Inputs], Callable[[], Any]]
+    convert: Callable[[Inputs, Any], Any] = _unchanged
+    any_ties: bool = False
+
+
+def from_function(function: Callable[[Inputs], Any]) -> Contender:
+    return Contender(lambda inputs: partial(function, inputs))
+
+
+def run_ours(inputs: Inputs, backend: str | None = None, call: Callable[..., Any] | None = None) -> Any:
+    """Runs the case's ops, or hands each with its arguments to `call`."""
+    x, case = inputs, inputs.case
+    logits, topk, indexer_topk, attention = _OPS if call is None else (partial(call, op) for op in _OPS)
+    if case.op == "logits":
+        return logits(x.index_q, x.weights, x.index_cache, x.batch, clean=False, backend=backend)
+    if case.op == "topk":
+        return topk(x.scores, case.k, lengths=x.lengths, backend=backend)
+    if case.op == "attention":
+        return attention(x.q, x.cache, x.slots, x.scale, batch=None, backend=backend)
+    positions = indexer_topk(x.index_q, x.weights, x.index_cache, x.batch, case.k, backend=backend)
+    if case.op == "indexer_topk":
+        return positions
+    indices = positions if call is None else x.lengths[:, None].expand(-1, case.k)
+    return positions, attention(x.q, x.cache, indices, x.scale, batch=x.batch, backend=backend)
+
+
+def chosen_backends(inputs: Inputs, backend: str | None) -> str:
+    """The backends that `run_ours` runs on, joined by "+"."""
+    explained = run_ours(inputs, backend, so.explain)
+    parts = explained if isinstance(explained, tuple) else (explained,)
+    return "+".join(dict.fromkeys(name for part in parts for name in (part.backend or "none").split("+")))
+
+
+_OPS: tuple[Callable[..., Any], ...] = (so.indexer_logits, so.topk, so.indexer_topk, so.sparse_attention)

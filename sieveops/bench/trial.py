@@ -1,0 +1,162 @@
+"""Times contenders side by side on one case. Kernel writers can use it for variants of their own call:
+
+trial = Trial.named("attention-h16-b32", {"wide": lambda x: wide_kernel(x.q, x.cache, x.slots, x.scale)})
+print(trial.run())
+"""
+
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import sieveops as so
+from sieveops.bench.case import Case
+from sieveops.bench.clock import Clock, GraphClock
+from sieveops.bench.contender import Contender, from_function, run_ours
+from sieveops.bench.inputs import Inputs, Pools, make_inputs
+from sieveops.bench.peers import find_peer
+from sieveops.bench.suites import SUITES, select_cases
+from sieveops.conformance import compare, oracle
+
+PEER = "peer"
+_ROUNDS = 3
+_CHECKED_ROWS = 4
+_CAPTURE_SECONDS = 0.25
+_HOST_CALLS = 32  # few enough that the launch queue never fills
+
+
+@dataclass
+class Timing:
+    """A wrong result has both a time and an error. `scratch_bytes` is a call's peak memory beyond its results."""
+
+    microseconds: float | None = None
+    error: str | None = None
+    scratch_bytes: int | None = None
+
+
+class Trial:
+    """Making one builds the inputs. `add` compiles and captures, and only `time` needs the GPU to itself.
+
+    A contender that raises or is wrong gets an error, and the others go on.
+    """
+
+    def __init__(self, case: Case, pools: Pools) -> None:
+        self.case, self.device = case, pools.device
+        self.inputs = make_inputs(case, pools)
+        self.timings: dict[str, Timing] = {}
+        self._clocks: dict[str, tuple[Contender, Clock]] = {}
+
+    @classmethod
+    def named(
+        cls, row: str | Case, variants: Mapping[str, Callable[[Inputs], Any]] | None = None, *, peer: bool = True
+    ) -> "Trial":
+        """A row of any suite on the current GPU, with our ops as they are selected if there are no `variants`."""
+        case = row if isinstance(row, Case) else select_cases(list(SUITES), [row])[0]
+        trial = cls(case, _shared_pools(torch.cuda.current_device()))
+        for name, function in ({"ours": run_ours} if variants is None else variants).items():
+            trial.add(name, from_function(function))
+        if peer and (found := find_peer(case)):
+            trial.add(PEER, found[1])
+        return trial
+
+    def add(self, name: str, contender: Contender) -> None:
+        self.timings[name] = Timing()
+        with self._recording_failure(name):
+            self._clocks[name] = (contender, self._make_clock(contender, self.timings[name]))
+
+    def time(self) -> "Trial":
+        """Interleaves the contenders, and takes each one's median round."""
+        rounds: dict[str, list[float]] = {name: [] for name in self._clocks}
+        for index in range(_ROUNDS + 1):
+            for name, (_, clock) in list(self._clocks.items()):
+                with self._recording_failure(name):
+                    if index == 0:
+                        clock.warm_up()
+                    else:
+                        rounds[name].append(clock.microseconds())
+        for name in self._clocks:
+            self.timings[name].microseconds = statistics.median(rounds[name])
+        return self
+
+    def check(self) -> "Trial":
+        """Holds some rows of the last timed replay's first and last calls against the oracle."""
+        for name, (contender, clock) in list(self._clocks.items()):
+            with self._recording_failure(name):
+                for index in {0, len(clock.results) - 1}:
+                    inputs = self.inputs[index]
+                    _verify(inputs, contender.convert(inputs, clock.results[index]), contender.any_ties)
+        return self
+
+    def run(self) -> "Trial":
+        return self.time().check()
+
+    def __str__(self) -> str:
+        peer = self.timings.get(PEER, Timing()).microseconds
+        cells = []
+        for name, timing in self.timings.items():
+            cell = name if timing.microseconds is None else f"{name} {timing.microseconds:.1f}"
+            if peer and timing.microseconds and name != PEER:
+                cell += f" ({peer / timing.microseconds:.2f}x)"
+            cells.append(f"{cell} FAILED {timing.error}" if timing.error else cell)
+        return f"{self.case.name} [target {self.case.target}]: {' | '.join(cells)}"
+
+    def _make_clock(self, contender: Contender, timing: Timing) -> Clock:
+        first = contender.bind(self.inputs[0])
+        first()  # compiles
+        if self.device.type != "cuda":
+            return Clock([first, *map(contender.bind, self.inputs[1:])], self.device)
+        torch.cuda.reset_peak_memory_stats()
+        probe = Clock([first], self.device, host_only=True)
+        (host_seconds,) = probe.replay(1)
+        timing.scratch_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del probe
+        # A call made of hundreds of launches is slow to capture, and needs no company to hide a graph's own launch.
+        count = _HOST_CALLS if self.case.op == "host" else max(int(_CAPTURE_SECONDS / host_seconds), 2)
+        calls = [first, *map(contender.bind, self.inputs[1:count])]
+        return Clock(calls, self.device, host_only=True) if self.case.op == "host" else GraphClock(calls, self.device)
+
+    @contextmanager
+    def _recording_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.timings[name].error = describe_error(error)
+            self._clocks.pop(name, None)
+
+
+def describe_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+@functools.cache
+def _shared_pools(device_index: int) -> Pools:
+    return Pools(torch.device("cuda", device_index))
+
+
+def _verify(x: Inputs, result: Any, any_ties: bool) -> None:
+    case = x.case
+    rows = sorted({(case.rows - 1) * index // (_CHECKED_ROWS - 1) for index in range(_CHECKED_ROWS)})
+    scoring = (x.index_q, x.weights, x.index_cache, x.batch)
+    if case.op == "logits":
+        compare.verify(so.indexer_logits, result, *scoring, clean=False, rows=rows)
+    elif case.op == "topk" and any_ties:
+        picks, scores = result[rows].long(), x.scores[rows]
+        want = oracle.topk(x.scores, case.k, lengths=x.lengths, rows=rows)[1]
+        is_new = picks > torch.nn.functional.pad(picks[:, :-1], (1, 0), value=-1)
+        got = scores.gather(1, picks.clamp(0, scores.shape[1] - 1)).where(is_new, -torch.inf)
+        compare.exact(got.sort().values, want.sort().values, "the chosen scores")
+    elif case.op == "topk":
+        compare.verify(so.topk, result, x.scores, case.k, lengths=x.lengths, rows=rows)
+    elif case.op == "indexer_topk":
+        compare.verify(so.indexer_topk, result, *scoring, case.k, rows=rows)
+    elif case.op == "attention":
+        compare.verify(so.sparse_attention, result, x.q, x.cache, x.slots, x.scale, batch=None, rows=rows)
+    else:
+        positions, out = result
+        compare.verify(so.indexer_topk, positions, *scoring, case.k, rows=rows)
+        compare.verify(so.sparse_attention, out, x.q, x.cache, positions, x.scale, batch=x.batch, rows=rows)

@@ -1,0 +1,70 @@
+"""What `cuda_sm100` and `triton` answer, for chips that are not present."""
+
+import pytest
+import torch
+
+from sieveops._data.formats import E4M3
+from sieveops._dispatch.hardware import KNOWN_HARDWARE
+from sieveops._dispatch.interface import CacheTraits
+from sieveops.backends.cuda.sm100 import ON_HOPPER, Sm100Backend
+from sieveops.backends.triton import TritonBackend
+from sieveops.dispatch import Combination, Hardware
+
+INDEX = CacheTraits("fp8_index", 128, 64, addressing="paged")
+LATENT = CacheTraits("fp8_ds_mla", 576, 64)
+LOGITS = Combination("indexer_logits", KNOWN_HARDWARE["sm100"], E4M3, torch.float32, INDEX, heads=64, dim=128)
+ATTENTION = Combination(
+    "sparse_attention", KNOWN_HARDWARE["sm100"], torch.bfloat16, cache=LATENT, heads=12, dim=576, value_dim=512
+)
+
+
+def blackwell(combination, **changes):
+    return Sm100Backend().supports_combination(combination._replace(**changes))
+
+
+@pytest.fixture(autouse=True)
+def switch_is_off(monkeypatch):
+    monkeypatch.delenv(ON_HOPPER, raising=False)
+
+
+@pytest.mark.parametrize("chip", KNOWN_HARDWARE)
+def test_blackwell_backend_serves_only_blackwell(chip):
+    support = blackwell(ATTENTION, hardware=KNOWN_HARDWARE[chip])
+    assert support.reasons == (() if chip in ("sm100", "sm103") else (f"needs sm100 or sm103, got {chip}",))
+
+
+def test_switch_admits_hopper_alone_and_only_when_forced(monkeypatch):
+    monkeypatch.setenv(ON_HOPPER, "1")
+    support = blackwell(LOGITS, hardware=KNOWN_HARDWARE["sm90"])
+    assert support.supported and support.priority < 0
+    assert not blackwell(LOGITS, hardware=KNOWN_HARDWARE["sm89"])
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [0, 1, 3, 7, 32])
+def test_blackwell_logits_take_any_rows_and_output(rows, out_dtype):
+    assert blackwell(LOGITS, rows_per_request=rows, out_dtype=out_dtype).priority == 50
+
+
+@pytest.mark.parametrize(
+    ("combination", "changes", "reason"),
+    [
+        (LOGITS, {"cache": INDEX._replace(page_size=16)}, "multiple of 64, got 16"),
+        (LOGITS, {"cache": INDEX._replace(addressing="packed")}, "one contiguous run"),
+        (LOGITS, {"cache": INDEX._replace(alignment=4)}, "16 bytes, got 4"),
+        (LOGITS, {"dtype": torch.bfloat16}, "got torch.bfloat16"),
+        (LOGITS, {"heads": 65}, "got 65"),
+        (ATTENTION, {"dtype": torch.float32}, "got torch.float32"),
+        (ATTENTION, {"extra_cache": LATENT._replace(alignment=0)}, "16 bytes, got 0"),
+        (ATTENTION, {"value_dim": 37}, "values of 37"),
+    ],
+)
+def test_blackwell_backend_declines_what_triton_then_serves(combination, changes, reason):
+    support = blackwell(combination, **changes)
+    assert not support and reason in " ".join(support.reasons)
+    assert TritonBackend().supports_combination(combination._replace(**changes))
+
+
+def test_triton_declines_chips_before_ampere():
+    support = TritonBackend().supports_combination(LOGITS._replace(hardware=Hardware("sm75", "cuda", assumed=True)))
+    assert support.reasons == ("needs sm80 or later, got sm75",)
