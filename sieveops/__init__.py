@@ -1,29 +1,28 @@
 """Sparse attention operators with one meaning on every chip."""
 
-from sieveops import _ascend_setup, dcp, speculative  # noqa: F401
+from sieveops import _ascend_setup, dcp, ops, speculative  # noqa: F401
 from sieveops import backends as _builtin
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._dispatch.interface import UnsupportedError
 from sieveops._dispatch.overrides import use_backend
 from sieveops._dispatch.selection import reload_env
+from sieveops._ops import catalog as _catalog  # noqa: F401
+from sieveops._ops.explain import explain
+from sieveops._ops.gather import gather
+from sieveops._ops.indexer_logits import indexer_logits
+from sieveops._ops.indexer_topk import indexer_topk
+from sieveops._ops.merge_partials import merge_partials
+from sieveops._ops.merge_topk import merge_topk
+from sieveops._ops.quantize_query import quantize_query
+from sieveops._ops.sparse_attention import sparse_attention
+from sieveops._ops.store import store
+from sieveops._ops.to_slots import to_slots
+from sieveops._ops.topk import topk
+from sieveops._ops.window_indices import window_indices
 from sieveops._preferred import preferred_formats
 from sieveops._version import __version__
 from sieveops.dispatch import register_plugin as _register_plugin
-from sieveops.ops import (
-    explain,
-    gather,
-    indexer_logits,
-    indexer_topk,
-    merge_partials,
-    merge_topk,
-    quantize_query,
-    sparse_attention,
-    store,
-    to_slots,
-    topk,
-    window_indices,
-)
 
 for _plugin in _builtin.PLUGINS:
     _register_plugin(_plugin)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._dispatch.hardware import probe
 
 

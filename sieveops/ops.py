@@ -1,4 +1,4 @@
-"""What each op means: its signature, checks and shape function. Import the ops from `sieveops` itself."""
+"""The ops of the first release under their first path. Import ops from `sieveops` itself."""
 
 from sieveops._ops.explain import explain as explain
 from sieveops._ops.gather import gather as gather

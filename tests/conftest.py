@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import sieveops as so
+from sieveops._conformance.cases import tiny_calls
+from sieveops._conformance.trial import Trial
+from sieveops._ops.catalog import OPS
 from sieveops.dispatch import Backend, Support, backends, hookimpl, register_plugin, unregister_plugin
 from sieveops.ops import localize
 
@@ -60,9 +63,15 @@ def add_backend():
         unregister_plugin(plugin)
 
 
+def tiny_call(op, device):
+    trial = Trial("torch", torch.device(device), op)
+    call = tiny_calls()[op](trial)
+    return call.op, {name: value for name, value in call.arguments.items() if value is not None}
+
+
 @pytest.fixture
 def make_calls():
-    """Gives a valid call of every op, as `{name: (function, arguments)}`."""
+    """Gives a valid call of every op, as `{name: (function, arguments)}`: a layer's, and then conformance's."""
 
     def make(device="cpu", requests=2, pages_each=2):
         generator = torch.Generator().manual_seed(requests)
@@ -109,6 +118,7 @@ def make_calls():
             so.window_indices: {"lengths": shuffled(rows) * 5, "window": 8},
             localize: {"positions": positions, "rank": 1, "world_size": 2, "interleave": 4},
         }
-        return {op.__name__: (op, given) for op, given in arguments.items()}
+        calls = {op.__name__: (op, given) for op, given in arguments.items()}
+        return calls | {name: tiny_call(name, device) for name in OPS if name not in calls}
 
     return make

@@ -20,7 +20,7 @@ from sieveops._conformance.environment import backend_names, default_device, def
 from sieveops._conformance.report import Report
 from sieveops._conformance.runner import Runner
 from sieveops._conformance.workers import Pool
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
 
 _MAX_DEFAULT_JOBS = 16
 

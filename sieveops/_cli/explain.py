@@ -4,10 +4,11 @@ import argparse
 import json
 
 from sieveops._cli.arguments import find_device, positive
-from sieveops._cli.samples import Shape, explain_sample
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import KNOWN_HARDWARE, probe
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
+from sieveops._ops.explain import explain_sample
+from sieveops._ops.sample import Shape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

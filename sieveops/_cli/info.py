@@ -8,10 +8,11 @@ from importlib import metadata
 import torch
 
 from sieveops._cli.arguments import add_device, device_name, find_device
-from sieveops._cli.samples import Shape, explain_sample
 from sieveops._cli.support_table import aligned, support_table
 from sieveops._dispatch.hardware import probe
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
+from sieveops._ops.explain import explain_sample
+from sieveops._ops.sample import Shape
 from sieveops._preferred import preferred_formats
 from sieveops._version import __version__
 from sieveops.backends.cuda import disk_cache

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from sieveops._cli.samples import Shape, explain_sample
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._dispatch.overrides import AUTO
+from sieveops._ops.explain import explain_sample
+from sieveops._ops.sample import Shape
 
 _OPS = ("store", "indexer_logits", "topk", "sparse_attention", "merge_partials")
 _COMPILED, _MODELLED = "compiled only", "modelled only"

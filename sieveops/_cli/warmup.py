@@ -98,8 +98,7 @@ class _Layer:
         self._index_cache = self._zeros(args.index_format or preferred.index, self._model.index_dim, args.page_size)
 
     def _zeros(self, format: str, dim: int, page_size: int) -> so.PagedCache:
-        dims = FORMATS[format].dims
-        held = dims[0] if dims and dim in FORMATS[format].layout(dims[0]).widths else dim
+        held = FORMATS[format].dim_for(dim)
         return so.PagedCache.zeros(format, _NUM_PAGES, page_size, dim=held, device=self._device)
 
     def _floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

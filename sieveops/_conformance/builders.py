@@ -19,7 +19,8 @@ from sieveops._conformance.scenes import (
     spread_lengths,
 )
 from sieveops._conformance.trial import Call, Trial
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops.conformance import oracle
 
 BF16, FP16, FP32 = FLOATS = (torch.bfloat16, torch.float16, torch.float32)

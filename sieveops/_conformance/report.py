@@ -11,7 +11,7 @@ from typing import Any
 
 from sieveops._conformance.case import Case
 from sieveops._conformance.runner import Outcome, Runner
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
 
 STATUSES = ("passed", "failed", "declined")
 _MAX_REASONS = 8

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from sieveops._conformance.buffers import NAN_BYTE
-from sieveops._conformance.oracle_bytes import write_rows
+from sieveops._conformance.oracles.stored_bytes import write_rows
 from sieveops._conformance.trial import Trial
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops.conformance import oracle
 
 INT32_MAX = 2**31 - 1
-INDEX_FORMATS = tuple(name for name in FORMATS if "index" in name)
+INDEX_FORMATS = tuple(name for name, format in FORMATS.items() if format.role == "index")
 PLAIN_FORMATS = tuple(name for name, spec in FORMATS.items() if not spec.dims)
 KV_FORMATS = tuple(name for name in FORMATS if name not in INDEX_FORMATS)
 HOLDINGS = ("head_axis", "by_token", "by_page", "padded_pages", "layered", "misaligned", "spaced_tokens", "typed")

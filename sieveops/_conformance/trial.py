@@ -10,13 +10,14 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from sieveops._conformance.buffers import GUARD_BYTES, Buffers, copy_of, storage_bytes, view_like
+from sieveops._conformance.verification import oracle_module
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
+from sieveops._ops.catalog import OPS
 from sieveops._ops.explain import bind
-from sieveops._ops.op import BY_NAME
+from sieveops._torch_internals import pytree
 from sieveops.conformance import compare, oracle
 from sieveops.dispatch import Explanation
 from sieveops.ops import explain
@@ -39,6 +40,11 @@ class Call:
 
     def but(self, **changes: Any) -> "Call":
         return Call(self.op, **{**self.arguments, **changes})
+
+    @property
+    def written(self) -> str | None:
+        """The argument that the op changes in place, if that is its result."""
+        return next(iter(OPS[self.op.__name__].record.written_inputs), None)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -117,7 +123,7 @@ class Trial:
         return result
 
     def run(self, call: Call, *, style: str = "plain") -> Any:
-        """Runs a call with guards and poisoned results. Returns those on `home`; for `store`, a written copy."""
+        """Runs a call with guards and poisoned results. Returns those on `home`; for an op that writes, a copy."""
         buffers = Buffers(self.home, self.device, self.guard_bytes)
         placed = self.place(call, style, buffers)
         takes_out = style != "plain" and "out" in inspect.signature(call.op).parameters
@@ -129,10 +135,12 @@ class Trial:
         buffers.check()
         if takes_out and results_of(result)[0] is not placed["out"]:
             raise compare.Mismatch("the tensor given as out= was not returned")
-        if result is None:
-            cache = call["cache"]
-            planes = map(view_like, (raw.to(self.home) for raw in buffers.caches["cache"]), cache.planes)
+        if call.written in buffers.caches:
+            cache = call[call.written]
+            planes = map(view_like, (raw.to(self.home) for raw in buffers.caches[call.written]), cache.planes)
             return PagedCache(cache.format, *planes, page_size=cache.page_size)
+        if call.written:
+            result = placed[call.written]
         return pytree.tree_map(lambda tensor: tensor.to(self.home), result)
 
     def place(self, call: Call, style: str = "plain", buffers: Buffers | None = None) -> Call:
@@ -141,7 +149,11 @@ class Trial:
 
         def placed(name: str, value: Any) -> Any:
             if isinstance(value, PagedCache):
-                return memory.cache(name, value, is_written=call.op.__name__ == "store")
+                return memory.cache(name, value, is_written=name == call.written)
+            if name == call.written:  # it cannot be converted, so its columns must stay adjacent
+                return memory.output(name, value, "padded" if style in ("transposed", "stepped") else style).copy_(
+                    value
+                )
             if isinstance(value, (Tensor, Batch, list)):
                 return pytree.tree_map(lambda tensor: memory.input(name, tensor, style), value)
             return value
@@ -168,11 +180,14 @@ class Trial:
 
 def verifier_of(call: Call, rows: oracle.Rows = None) -> Callable[[Any], object]:
     """What holds the results of `Trial.run` against the oracle."""
-    if call.op.__name__ != "store":
+    if call.written is None:
         return compare.verifier(call.op, rows=rows, **call.arguments)
-    expected = copy_of(call["cache"])
-    oracle.store(**call.but(cache=expected).arguments)
-    return lambda written: same_memory(written, expected)
+    name, before = call.op.__name__, call[call.written]
+    expected = copy_of(before) if isinstance(before, PagedCache) else before.clone()
+    getattr(oracle_module(name), name)(**call.but(**{call.written: expected}).arguments)
+    if isinstance(expected, PagedCache):
+        return lambda written: same_memory(written, expected)
+    return lambda written: compare.same_bits(written, expected)
 
 
 def objections_of(backend: str, explanation: Explanation) -> list[str]:
@@ -210,7 +225,7 @@ def _unwritten_result(call: Call) -> Tensor:
 @contextmanager
 def _poisoned_results(op: str, buffers: Buffers) -> Iterator[None]:
     """The results that an op allocates itself get poison and guards too."""
-    allocate = BY_NAME[op].allocate
+    allocate = OPS[op].allocate
 
     def allocate_poisoned(record: Any) -> None:
         missing = [field.name for field in dataclasses.fields(record) if getattr(record, field.name) is None]
@@ -219,5 +234,5 @@ def _poisoned_results(op: str, buffers: Buffers) -> Iterator[None]:
             if getattr(record, name) is not None:
                 setattr(record, name, buffers.output(name, getattr(record, name), "plain"))
 
-    with mock.patch.object(BY_NAME[op], "allocate", allocate_poisoned):
+    with mock.patch.object(OPS[op], "allocate", allocate_poisoned):
         yield

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from sieveops._data import checks as check
 from sieveops._data.cache import PagedCache
 from sieveops._data.tensors import as_int32
+from sieveops._torch_internals import pytree
 
 _TENSORS = ("lengths", "block_table", "cu_seqlens_q", "starts")
 
@@ -28,6 +28,8 @@ class Batch:
         max_length: a host-side bound on the lengths, and the width of the logits. Under graph capture it must bound
             every replay. The default is the table's capacity, or the cache's when packed.
     """
+
+    __module__ = "sieveops"  # which pickles name
 
     def __init__(
         self,
@@ -96,11 +98,13 @@ class Batch:
         """`max_length`, or its default over this cache: the width of the logits."""
         return self._capacity(cache) if self.max_length is None else self.max_length
 
-    def length_limit(self, cache: PagedCache) -> int:
+    def length_limit(self, cache: PagedCache | None) -> int:
         """What ops clamp every length to. In a packed cache a position is also unseen when its slot lies outside."""
+        bound = check.INT32_MAX if self.max_length is None else self.max_length
+        if cache is None:
+            return bound
         if self.block_table is None:
             return self.width(cache)
-        bound = check.INT32_MAX if self.max_length is None else self.max_length
         return min(bound, self.block_table.shape[1] * cache.page_size)
 
     def row_lengths(self, num_rows: int) -> Tensor:
@@ -166,10 +170,10 @@ class Batch:
         return f"Batch({shapes}, max_length={self.max_length}{causal})"
 
 
-def check_batch(name: str, batch: Batch, num_rows: int, device: torch.device) -> None:
+def check_batch(name: str, batch: Batch, num_rows: int, device: torch.device | None) -> None:
     if not isinstance(batch, Batch):
         raise TypeError(f"{name} must be a Batch, got {type(batch).__name__}")
-    if batch.lengths.device != device:
+    if device is not None and batch.lengths.device != device:
         raise ValueError(f"{name} must be on {device} with the other arguments, got {batch.lengths.device}")
     batch._check_rows(name, num_rows)
 
@@ -193,7 +197,7 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> Batch:
     return batch
 
 
-torch.serialization.add_safe_globals([Batch])
+torch.serialization.add_safe_globals([Batch, (Batch, "sieveops._batch.Batch")])
 pytree.register_pytree_node(
     Batch, _flatten, _unflatten, serialized_type_name="sieveops.Batch", flatten_with_keys_fn=_flatten_with_keys
 )

@@ -1,16 +1,21 @@
 """`PagedCache`: a named byte layout over the caller's tensors."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from sieveops._data import checks as check
 from sieveops._data.formats import find_format
 from sieveops._data.planes import Fields, alignment_of, packing_of, read_geometry, view_fields, view_pages
+from sieveops._torch_internals import dispatch_modes, pytree, storage_at
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_MOST_WRAPPED = 1024
+
+_Place = tuple[int, torch.Size, tuple[int, ...], torch.dtype]  # a plane's address, shape, strides and type
 
 
 class PagedCache:
@@ -23,6 +28,8 @@ class PagedCache:
         page_size: tokens a page, for flat planes. A flat planar plane needs it; otherwise the default is 1.
     """
 
+    __module__ = "sieveops"  # which pickles name
+
     def __init__(self, format: str, *planes: Tensor, page_size: int | None = None) -> None:
         if page_size is not None:
             page_size = check.integer("page_size", page_size, 1)
@@ -30,6 +37,23 @@ class PagedCache:
         self.format = format
         self.planes = planes
         self.dim = self.layout.dim
+        self._places: list[_Place] | None = None
+
+    @classmethod
+    def wrap(cls, format: str, *planes: Tensor, page_size: int | None = None) -> "PagedCache":
+        """The same cache as `PagedCache(...)` gives, in a few microseconds if this memory has been wrapped before.
+
+        It is for engines that hand over a new view of their cache in each call.
+        """
+        if torch.compiler.is_compiling() or dispatch_modes() or not planes or not all(map(_is_in_memory, planes)):
+            return cls(format, *planes, page_size=page_size)
+        try:
+            known = _cache_at(format, page_size, *[(plane.device, _place_of(plane)) for plane in planes])
+        except TypeError:  # an argument that cannot be hashed gets its clear error
+            return cls(format, *planes, page_size=page_size)
+        cache = object.__new__(cls)
+        cache.__dict__.update(known.__dict__, planes=planes)
+        return cache
 
     @classmethod
     def zeros(
@@ -103,6 +127,16 @@ class PagedCache:
         """All that checks, selection and a prepared launch may read of this cache. A string keeps its hash."""
         return f"{self!r} {self._alignment} {self._packing} {[(each.dtype, each.stride()) for each in self._pages]}"
 
+    def _follow_planes(self) -> None:
+        """Drops the kept views if a plane has been pointed elsewhere, as by `plane.data = ...`."""
+        places = list(map(_place_of, self.planes))
+        if places != self._places:
+            fresh = PagedCache(self.format, *self.planes, page_size=self.page_size)
+            self.__dict__.update(fresh.__dict__)
+            for kept in _KEPT:
+                self.__dict__.pop(kept, None)
+            self._places = places
+
     def __getstate__(self) -> dict[str, Any]:
         return {"format": self.format, "planes": self.planes, "page_size": self.page_size}
 
@@ -116,6 +150,37 @@ class PagedCache:
         )
 
 
+_KEPT = [name for name, member in vars(PagedCache).items() if isinstance(member, cached_property)]
+
+
+def _place_of(plane: Tensor) -> _Place:
+    return plane.data_ptr(), plane.shape, plane.stride(), plane.dtype
+
+
+def _is_in_memory(plane: Tensor) -> bool:
+    is_dense = type(plane) is Tensor and plane.layout == torch.strided
+    return is_dense and (plane.is_cuda or plane.is_cpu) and plane.numel() > 0
+
+
+@lru_cache(_MOST_WRAPPED, typed=True)
+def _cache_at(format: str, page_size: int | None, *places: tuple[torch.device, _Place]) -> PagedCache:
+    """A cache over memory that it does not own, so that remembering it keeps none alive.
+
+    Its views are lent only to caches that hold live planes at these very places.
+    """
+    planes = []
+    with torch.inference_mode(False):
+        for device, (address, shape, strides, dtype) in places:
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            storage = storage_at(address, device, span * dtype.itemsize)
+            planes.append(torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides))
+    cache = PagedCache(format, *planes, page_size=page_size)
+    cache._places = [place for _, place in places]
+    for kept in _KEPT:
+        getattr(cache, kept)
+    return cache
+
+
 def check_cache(name: str, cache: PagedCache, device: torch.device) -> None:
     if not isinstance(cache, PagedCache):
         raise TypeError(f"{name} must be a PagedCache, got {type(cache).__name__}: wrap it as PagedCache(format, ...)")
@@ -124,6 +189,8 @@ def check_cache(name: str, cache: PagedCache, device: torch.device) -> None:
     for plane in cache.planes:
         if plane.requires_grad:
             check.refuse_gradient(name)
+    if not torch.compiler.is_compiling() and all(type(plane) in _PLAIN_TENSORS for plane in cache.planes):
+        cache._follow_planes()
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> PagedCache:
@@ -138,7 +205,7 @@ def _unflatten(leaves: Iterable[Any], context: Any) -> PagedCache:
 
 
 # A saved export holds its example inputs, and loads them with `weights_only`.
-torch.serialization.add_safe_globals([PagedCache])
+torch.serialization.add_safe_globals([PagedCache, (PagedCache, "sieveops._cache.PagedCache")])
 pytree.register_pytree_node(
     PagedCache,
     lambda cache: (list(cache.planes), [cache.format, cache.page_size]),

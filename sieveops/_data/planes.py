@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sieveops._data.formats import BYTE, E4M3, Field, Layout, Plane, find_format
+from sieveops._data.elements import BYTE, E4M3
+from sieveops._data.formats import find_format
+from sieveops._data.layout import Field, Layout, Plane
 
 _BYTE_DTYPES = (torch.uint8, torch.int8, E4M3)
 
@@ -158,7 +160,7 @@ def view_fields(layout: Layout, pages: list[Tensor]) -> Fields:
             flat = records.view(num_pages, page_size * sum(sections))
             records = flat[:, start : start + width * page_size].view(num_pages, page_size, width)
         unit = records.dtype.itemsize
-        return records.narrow(2, field.offset // unit, field.count * field.dtype.itemsize // unit)
+        return records.narrow(2, field.offset // unit, field.num_bytes // unit)
 
     rope, scales, padding = (view(field) if field else None for field in (layout.rope, layout.scales, layout.padding))
     return Fields(view(layout.values), rope, scales, padding)
@@ -179,7 +181,7 @@ def alignment_of(layout: Layout, fields: Fields) -> int:
     alignment = min(of(view) for view in (fields.values, fields.rope) if view is not None)
     if layout.scales and fields.scales is not None:
         scale_alignment = of(fields.scales)
-        if scale_alignment < min(4, layout.scales.count * layout.scales.dtype.itemsize):
+        if scale_alignment < min(4, layout.scales.num_bytes):
             return min(alignment, scale_alignment)
     return alignment
 

@@ -7,21 +7,6 @@ import torch
 
 from sieveops._dispatch.hardware import Hardware
 
-OPS = (
-    "store",
-    "gather",
-    "quantize_query",
-    "indexer_logits",
-    "topk",
-    "indexer_topk",
-    "sparse_attention",
-    "merge_partials",
-    "merge_topk",
-    "to_slots",
-    "window_indices",
-    "localize",
-)
-
 
 class UnsupportedError(RuntimeError):
     """No permitted backend can run the call."""
@@ -122,37 +107,23 @@ class Backend:
         name: one word, by which overrides choose it.
         family: a name that selects this backend together with its relatives, such as "cuda".
         features: the optional arguments that it understands. Dispatch declines it for any other.
+        elements: the kinds of stored number that it can decode. Dispatch declines it for a cache with any other.
         verification: how far it has been checked, for `sieveops info`.
     """
 
     name: str
     family: str | None = None
     features: frozenset[str] = frozenset()
+    elements: frozenset[str] = frozenset({"bf16", "fp16", "fp32", "e4m3", "int8", "ue8m0"})
     verification: str = "not stated"
 
     def supports_combination(self, combination: Combination) -> Support:
         """Asked only about ops that it implements and features that it declares. The answer is cached."""
         raise NotImplementedError
 
+    def features_of(self, op: str) -> frozenset[str]:
+        """The features that it understands in one op: by default, all of `features`."""
+        return frozenset(self.features)
+
     def implements(self, op: str) -> bool:
         return callable(getattr(self, op, None))
-
-
-FEATURES = frozenset(
-    {
-        "rope",
-        "out_dtype",
-        "lengths",
-        "column_starts",
-        "return_scores",
-        "q_rope",
-        "counts",
-        "sink",
-        "no_indices",
-        "extra_cache",
-        "value_dim",
-        "batch_invariant",
-        "return_lse",
-        "return_max",
-    }
-)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from enum import IntEnum
 from typing import NamedTuple
 
-from sieveops._dispatch.interface import OPS
+from sieveops._dispatch.record import RECORDS
 from sieveops._dispatch.registry import backends, plain_name
 
 AUTO = "auto"
@@ -59,7 +59,7 @@ def use_backend(backend: str | None) -> Iterator[None]:
 def read_environment() -> None:
     global _environment
     found = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLE)}
-    known = [_VARIABLE, *(_variable_of(op) for op in OPS)]
+    known = [_VARIABLE, *(_variable_of(op) for op in sorted(RECORDS))]
     for name in found.keys() - set(known):
         warnings.warn(f"{name} names no op and is ignored; known: {', '.join(known)}", RuntimeWarning, stacklevel=3)
     _environment = found
@@ -99,7 +99,7 @@ def override_for(op: str, argument: str | None, composite: str | None = None) ->
     known = backends()
     for source, value, strength, depth in offers:
         groups = parse(value, source)
-        broad = strength in (Strength.SCOPE, Strength.GLOBAL_VARIABLE)
+        broad = strength in (Strength.SCOPE, Strength.GLOBAL_VARIABLE) or RECORDS[op].is_internal
         if any(not broad or name == AUTO or known[name].implements(op) for group in groups for name in group):
             return Override(groups, f"{source.rstrip('=')}={value!r}", strength, depth)
     return NO_OVERRIDE

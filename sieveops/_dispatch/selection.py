@@ -5,10 +5,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sieveops._data.formats import FORMATS
 from sieveops._dispatch import registry
 from sieveops._dispatch.explanation import Candidate, Explanation
 from sieveops._dispatch.interface import Backend, Combination, Support, UnsupportedError
 from sieveops._dispatch.overrides import AUTO, Strength, override_for, read_environment, scoped
+from sieveops._dispatch.record import RECORDS
 
 Kernel = Callable[[Any], None]
 Parts = Callable[[Combination], Sequence[Combination]]
@@ -71,8 +73,10 @@ def ask(backend: Backend, combination: Combination) -> Support:
     """A backend's answer, with the refusals that dispatch makes on its behalf."""
     if not backend.implements(combination.op):
         return Support.no(f"does not implement {combination.op}")
-    if unknown := combination.features - frozenset(backend.features):
+    if unknown := combination.features - backend.features_of(combination.op):
         return Support.no(f"does not declare the feature {', '.join(sorted(unknown))}")
+    if unknown := _elements_read(combination) - frozenset(backend.elements):
+        return Support.no(f"does not decode {', '.join(sorted(unknown))} elements")
     try:
         support = backend.supports_combination(combination)
         if not isinstance(support, Support):
@@ -83,6 +87,11 @@ def ask(backend: Backend, combination: Combination) -> Support:
         warnings.warn(f"sieveops skips the broken backend {backend.name!r}: {error!r}", RuntimeWarning, stacklevel=2)
         return Support.no(f"supports_combination raised {error!r}")
     return support
+
+
+def _elements_read(combination: Combination) -> frozenset[str]:
+    caches = (combination.cache, combination.extra_cache) if RECORDS[combination.op].reads_elements else ()
+    return frozenset().union(*(FORMATS[cache.format].layout(cache.dim).elements for cache in caches if cache))
 
 
 def _candidates(combination: Combination) -> tuple[Candidate, ...]:

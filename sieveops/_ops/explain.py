@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from sieveops._dispatch.hardware import probe
+from sieveops._dispatch.explanation import Explanation
+from sieveops._dispatch.hardware import Hardware, probe
 from sieveops._dispatch.selection import resolve
-from sieveops._ops.op import BY_NAME, Op
-from sieveops.dispatch import Explanation, Hardware
+from sieveops._ops.op import DECLARED, Op
+from sieveops._ops.sample import Sample, Shape
 
 
 def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -24,15 +25,27 @@ def explain_on(
     """`explain` as if the tensors were on that chip; with None, on their own."""
     contract, call = bind(op, args, kwargs)
     device = contract.check(call).device
-    return resolve(contract.describe(call, hardware or probe(device)), kwargs.get("backend"), contract.parts)
+    return resolve(contract.combination(call, hardware or probe(device)), kwargs.get("backend"), contract.parts)
+
+
+def explain_sample(op: str, hardware: Hardware, shape: Shape, backend: str | None = None) -> Explanation:
+    """`explain_on` for the op's own sample call."""
+    contract = DECLARED[op]
+    arguments = contract.sample(Sample(shape, hardware.name, contract.serves_indexer))
+    return explain_on(hardware, contract.function, (), {**arguments, "backend": backend})
+
+
+def contract_of(op: Callable[..., Any]) -> Op[Any]:
+    for contract in DECLARED.values():
+        if contract.function is inspect.unwrap(op):
+            return contract
+    raise TypeError(f"op must be one of the op functions, such as sieveops.topk, got {op!r}")
 
 
 def bind(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Op[Any], Any]:
     """An op function's contract, and the unchecked record that it would make of these arguments."""
-    name = getattr(op, "__name__", "")
-    if name not in BY_NAME or not op.__module__.startswith("sieveops._ops."):
-        raise TypeError(f"op must be one of the op functions, such as sieveops.topk, got {op!r}")
+    contract = contract_of(op)
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     del bound.arguments["backend"]
-    return BY_NAME[name], BY_NAME[name].call_type(**bound.arguments)
+    return contract, contract.record(**bound.arguments)

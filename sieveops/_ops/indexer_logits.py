@@ -1,17 +1,34 @@
 """`indexer_logits`: scores every cached token."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.batch import Batch, check_batch
 from sieveops._data.cache import PagedCache, check_cache
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._data.tensors import as_float32, unit_stride
-from sieveops._ops.op import NO_FEATURES, Op, cache_traits, is_plain_causal, rows_per_request, size_class
-from sieveops.dispatch import Combination, Hardware, IndexerLogitsCall, IndexerTopkCall
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES, Record, record, result, setting
+from sieveops._ops.op import Op, cache_traits, is_plain_causal, rows_per_request, size_class
+from sieveops._ops.sample import Sample, floats
 
-_QUERY_DTYPES = (E4M3, torch.int8, *check.FLOATS)
+QUERY_DTYPES = (E4M3, torch.int8, *check.FLOATS)
+
+
+@record("indexer_logits")
+class IndexerLogitsCall(Record):
+    q: Tensor
+    weights: Tensor
+    cache: PagedCache
+    batch: Batch
+    out_dtype: torch.dtype = torch.float32
+    clean: bool = setting(default=True)
+    out: Tensor = result()
+    scratch_bytes: int = setting(default=DEFAULT_SCRATCH_BYTES)  # the most that temporaries should take
 
 
 def indexer_logits(
@@ -36,14 +53,23 @@ def indexer_logits(
         clean: whether cells that a row does not see are -inf. Without it, those past the row's length are
             unspecified, and the cost follows the lengths.
     """
-    call = IndexerLogitsCall(q, weights, cache, batch, out_dtype, clean, out)  # type: ignore[arg-type]
+    call = IndexerLogitsCall(q=q, weights=weights, cache=cache, batch=batch, out_dtype=out_dtype, clean=clean, out=out)  # type: ignore[arg-type]
     INDEXER_LOGITS(call, backend)
     return call.out
 
 
-def check_scoring(call: IndexerLogitsCall | IndexerTopkCall) -> int:
-    """Checks the arguments that both indexer ops take, and returns the number of rows."""
-    rows, heads, dim = check.tensor("q", call.q, "THD", _QUERY_DTYPES)
+class Scoring(Protocol):
+    """The arguments that the indexer's ops share."""
+
+    q: Tensor
+    weights: Tensor
+    cache: PagedCache
+    batch: Batch
+
+
+def check_scoring(call: Scoring) -> int:
+    """Returns the number of rows."""
+    rows, heads, dim = check.tensor("q", call.q, "THD", QUERY_DTYPES)
     device = call.q.device
     check.shaped("weights", call.weights, (rows, heads), check.FLOATS, device)
     check_cache("cache", call.cache, device)
@@ -55,14 +81,7 @@ def check_scoring(call: IndexerLogitsCall | IndexerTopkCall) -> int:
     return rows
 
 
-def describe_scoring(
-    op: str,
-    call: IndexerLogitsCall | IndexerTopkCall,
-    hardware: Hardware,
-    out_dtype: torch.dtype,
-    k: int,
-    features: frozenset[str],
-) -> Combination:
+def describe_scoring(op: str, call: Scoring, hardware: Hardware, out_dtype: torch.dtype, k: int) -> Combination:
     rows, heads, dim = call.q.shape
     batch = call.batch
     return Combination(
@@ -74,20 +93,23 @@ def describe_scoring(
         heads=heads,
         dim=dim,
         k=k,
-        features=features,
         rows=size_class(rows),
         rows_per_request=rows_per_request(batch, rows),
         causal=is_plain_causal(batch),
     )
 
 
-def normalize_scoring(call: IndexerLogitsCall | IndexerTopkCall) -> None:
+def normalize_scoring(call: Scoring) -> None:
     call.q, call.weights, call.batch = unit_stride(call.q), as_float32(call.weights), call.batch._normalized()
 
 
+def sample_scoring(sample: Sample) -> dict[str, Any]:
+    q = floats(sample.rows, sample.heads, sample.dim, dtype=sample.index_query_dtype)
+    return {"q": q, "weights": floats(sample.rows, sample.heads), "cache": sample.cache, "batch": sample.batch}
+
+
 class _IndexerLogits(Op[IndexerLogitsCall]):
-    name = "indexer_logits"
-    call_type = IndexerLogitsCall
+    serves_indexer = True
 
     def check(self, call: IndexerLogitsCall) -> Tensor:
         rows = check_scoring(call)
@@ -97,8 +119,7 @@ class _IndexerLogits(Op[IndexerLogitsCall]):
         return call.q
 
     def describe(self, call: IndexerLogitsCall, hardware: Hardware) -> Combination:
-        features = NO_FEATURES if call.out_dtype == torch.float32 else frozenset({"out_dtype"})
-        return describe_scoring(self.name, call, hardware, call.out_dtype, 0, features)
+        return describe_scoring(self.name, call, hardware, call.out_dtype, 0)
 
     def allocate(self, call: IndexerLogitsCall) -> None:
         if call.out is None:
@@ -107,5 +128,8 @@ class _IndexerLogits(Op[IndexerLogitsCall]):
     def normalize(self, call: IndexerLogitsCall) -> None:
         normalize_scoring(call)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        return sample_scoring(sample)
 
-INDEXER_LOGITS = _IndexerLogits()
+
+INDEXER_LOGITS = _IndexerLogits(IndexerLogitsCall, indexer_logits)

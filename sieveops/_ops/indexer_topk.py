@@ -11,13 +11,35 @@ from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.chunks import row_chunks
 from sieveops._data.short_rows import first_seen_positions
-from sieveops._ops.indexer_logits import INDEXER_LOGITS, check_scoring, describe_scoring, normalize_scoring
-from sieveops._ops.op import NO_FEATURES, Op
-from sieveops._ops.topk import TOPK, allocate_picks
-from sieveops.dispatch import Combination, Hardware, IndexerLogitsCall, IndexerTopkCall, TopkCall
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, record, result, setting
+from sieveops._ops.indexer_logits import (
+    INDEXER_LOGITS,
+    IndexerLogitsCall,
+    check_scoring,
+    describe_scoring,
+    normalize_scoring,
+    sample_scoring,
+)
+from sieveops._ops.op import Op
+from sieveops._ops.sample import Sample
+from sieveops._ops.topk import TOPK, TopkCall, allocate_picks
 
-_RETURN_SCORES = frozenset({"return_scores"})
 _BYTES_PER_INDEX = 48  # the temporaries behind one pick or one page while short rows are worked out
+
+
+@record("indexer_topk")
+class IndexerTopkCall(Record):
+    q: Tensor
+    weights: Tensor
+    cache: PagedCache
+    batch: Batch
+    k: int
+    return_scores: bool = False
+    max_workspace_bytes: int = setting(default=256 << 20)
+    out: Tensor = result()
+    out_scores: Tensor | None = result()
 
 
 def indexer_topk(
@@ -40,13 +62,22 @@ def indexer_topk(
         return_scores: also return the chosen logits as fp32 `[T, k]`, with -inf beside -1.
         max_workspace_bytes: the most scratch memory to hold at once, unless a single row needs more.
     """
-    call = IndexerTopkCall(q, weights, cache, batch, k, return_scores, max_workspace_bytes, out)  # type: ignore[arg-type]
+    call = IndexerTopkCall(
+        q=q,
+        weights=weights,
+        cache=cache,
+        batch=batch,
+        k=k,
+        return_scores=return_scores,
+        max_workspace_bytes=max_workspace_bytes,
+        out=out,  # type: ignore[arg-type]
+    )
     INDEXER_TOPK(call, backend)
     return (call.out, call.out_scores) if return_scores else call.out
 
 
 def _parts(whole: Combination) -> tuple[Combination, Combination]:
-    logits = whole._replace(op="indexer_logits", out_dtype=torch.float32, k=0, features=NO_FEATURES)
+    logits = whole._replace(op="indexer_logits", out_dtype=torch.float32, k=0, features=frozenset())
     features = whole.features | {"lengths"}
     picks = Combination(
         "topk", whole.hardware, torch.float32, torch.int32, k=whole.k, features=features, rows=whole.rows
@@ -55,8 +86,7 @@ def _parts(whole: Combination) -> tuple[Combination, Combination]:
 
 
 class _IndexerTopk(Op[IndexerTopkCall]):
-    name = "indexer_topk"
-    call_type = IndexerTopkCall
+    serves_indexer = True
     parts = staticmethod(_parts)
 
     def check(self, call: IndexerTopkCall) -> Tensor:
@@ -68,8 +98,7 @@ class _IndexerTopk(Op[IndexerTopkCall]):
         return call.q
 
     def describe(self, call: IndexerTopkCall, hardware: Hardware) -> Combination:
-        features = _RETURN_SCORES if call.return_scores else NO_FEATURES
-        return describe_scoring(self.name, call, hardware, torch.int32, call.k, features)
+        return describe_scoring(self.name, call, hardware, torch.int32, call.k)
 
     def allocate(self, call: IndexerTopkCall) -> None:
         allocate_picks(call, call.q)
@@ -93,11 +122,24 @@ class _IndexerTopk(Op[IndexerTopkCall]):
         device, out = call.q.device, call.out[rows]
         scores = None if call.out_scores is None else call.out_scores[rows]
         scoring = IndexerLogitsCall(
-            call.q[rows], call.weights[rows], call.cache, batch, torch.float32, False, scratch_bytes=scratch
+            q=call.q[rows],
+            weights=call.weights[rows],
+            cache=call.cache,
+            batch=batch,
+            clean=False,
+            scratch_bytes=scratch,
         )
         INDEXER_LOGITS.run(scoring, backend, device, self.name)
         lengths = batch.row_lengths(out.shape[0]).clamp_(max=batch.length_limit(call.cache))
-        picking = TopkCall(scoring.out, call.k, lengths, None, call.return_scores, out, scores, scratch)
+        picking = TopkCall(
+            scores=scoring.out,
+            k=call.k,
+            lengths=lengths,
+            return_scores=call.return_scores,
+            out=out,
+            out_scores=scores,
+            scratch_bytes=scratch,
+        )
         TOPK.run(picking, backend, device, self.name)
 
         seen, is_short = first_seen_positions(batch, call.cache, lengths, call.k)
@@ -105,5 +147,8 @@ class _IndexerTopk(Op[IndexerTopkCall]):
         if scores is not None and scoring.out.shape[1]:
             scores.copy_(scoring.out.gather(1, out.clamp(min=0).long()).masked_fill_(out < 0, -torch.inf))
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        return {**sample_scoring(sample), "k": sample.k}
 
-INDEXER_TOPK = _IndexerTopk()
+
+INDEXER_TOPK = _IndexerTopk(IndexerTopkCall, indexer_topk)

@@ -1,12 +1,27 @@
 """`localize`: keeps the positions that one context-parallel rank owns. Users reach it as `dcp.Shard.localize`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.tensors import as_int32
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, record, result
 from sieveops._ops.op import Op, size_class
-from sieveops.dispatch import Combination, Hardware, LocalizeCall
+from sieveops._ops.sample import RANKS, Sample, ints
+
+
+@record("localize")
+class LocalizeCall(Record):
+    positions: Tensor
+    rank: int
+    world_size: int
+    interleave: int
+    out: Tensor = result()  # the owned positions as local ones, in their order, then -1
+    out_counts: Tensor = result()
 
 
 def localize(
@@ -16,15 +31,12 @@ def localize(
 
     Position p lives on rank `(p // interleave) % world_size`. A negative position lives nowhere.
     """
-    call = LocalizeCall(positions, rank, world_size, interleave)
+    call = LocalizeCall(positions=positions, rank=rank, world_size=world_size, interleave=interleave)
     LOCALIZE(call, backend)
     return call.out, call.out_counts
 
 
 class _Localize(Op[LocalizeCall]):
-    name = "localize"
-    call_type = LocalizeCall
-
     def check(self, call: LocalizeCall) -> Tensor:
         check.tensor("positions", call.positions, "TK", check.INDICES)
         call.world_size = check.integer("world_size", call.world_size, 1)
@@ -47,5 +59,8 @@ class _Localize(Op[LocalizeCall]):
     def normalize(self, call: LocalizeCall) -> None:
         call.positions = as_int32(call.positions)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        return {"positions": ints(sample.rows, sample.k), "rank": 0, "world_size": RANKS, "interleave": 1}
 
-LOCALIZE = _Localize()
+
+LOCALIZE = _Localize(LocalizeCall, localize)

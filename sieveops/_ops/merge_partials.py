@@ -1,14 +1,27 @@
 """`merge_partials`: joins attention results over disjoint key sets."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.tensors import as_float32, unit_stride
-from sieveops._ops.op import NO_FEATURES, Op, size_class
-from sieveops.dispatch import Combination, Hardware, MergePartialsCall
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, record, result
+from sieveops._ops.op import Op, size_class
+from sieveops._ops.sample import MODEL, RANKS, Sample, floats
+
+
+@record("merge_partials")
+class MergePartialsCall(Record):
+    outs: Tensor
+    lses: Tensor
+    sink: Tensor | None = None
+    out: Tensor = result()  # may be one of the parts
+    out_lse: Tensor = result()
 
 
 def merge_partials(
@@ -28,7 +41,7 @@ def merge_partials(
         lses: `[N, T, H]` or N tensors, in natural log.
         sink: `[H]`, applied here, once. The returned lse leaves it out.
     """
-    call = MergePartialsCall(outs, lses, sink, out)  # type: ignore[arg-type]
+    call = MergePartialsCall(outs=outs, lses=lses, sink=sink, out=out)  # type: ignore[arg-type]
     MERGE_PARTIALS(call, backend)
     return call.out, call.out_lse
 
@@ -48,9 +61,6 @@ def _stacked_shape(
 
 
 class _MergePartials(Op[MergePartialsCall]):
-    name = "merge_partials"
-    call_type = MergePartialsCall
-
     def check(self, call: MergePartialsCall) -> Tensor:
         shape, main = _stacked_shape("outs", call.outs, "THD", None)
         lse_shape, _ = _stacked_shape("lses", call.lses, "TH", main.device)
@@ -75,7 +85,6 @@ class _MergePartials(Op[MergePartialsCall]):
             heads=heads,
             dim=dim,
             parts=len(call.outs),
-            features=NO_FEATURES if call.sink is None else frozenset({"sink"}),
             rows=size_class(rows),
         )
 
@@ -91,5 +100,9 @@ class _MergePartials(Op[MergePartialsCall]):
         if call.sink is not None:
             call.sink = as_float32(call.sink)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        outs = floats(RANKS, sample.rows, sample.heads, sample.shape.dim or MODEL.latent_dim, dtype=torch.bfloat16)
+        return {"outs": outs, "lses": floats(*outs.shape[:3])}
 
-MERGE_PARTIALS = _MergePartials()
+
+MERGE_PARTIALS = _MergePartials(MergePartialsCall, merge_partials)

@@ -1,12 +1,26 @@
 """`merge_topk`: joins shards' candidates into the global best k."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.tensors import as_float32, as_int32
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, record, result
 from sieveops._ops.op import Op, size_class
-from sieveops.dispatch import Combination, Hardware, MergeTopkCall
+from sieveops._ops.sample import RANKS, Sample, floats, ints
+
+
+@record("merge_topk")
+class MergeTopkCall(Record):
+    positions: Tensor
+    scores: Tensor
+    k: int
+    out: Tensor = result()
+    out_scores: Tensor = result()
 
 
 def merge_topk(
@@ -18,15 +32,12 @@ def merge_topk(
         positions: `[N, T, k']`, distinct within a row and in any order; a negative one stands for none.
         scores: `[N, T, k']`.
     """
-    call = MergeTopkCall(positions, scores, k, out)  # type: ignore[arg-type]
+    call = MergeTopkCall(positions=positions, scores=scores, k=k, out=out)  # type: ignore[arg-type]
     MERGE_TOPK(call, backend)
     return call.out, call.out_scores
 
 
 class _MergeTopk(Op[MergeTopkCall]):
-    name = "merge_topk"
-    call_type = MergeTopkCall
-
     def check(self, call: MergeTopkCall) -> Tensor:
         shape = check.tensor("positions", call.positions, "NTk", check.INDICES)
         device = call.positions.device
@@ -52,5 +63,9 @@ class _MergeTopk(Op[MergeTopkCall]):
     def normalize(self, call: MergeTopkCall) -> None:
         call.positions, call.scores = as_int32(call.positions), as_float32(call.scores)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        shape = (RANKS, sample.rows, sample.k)
+        return {"positions": ints(*shape), "scores": floats(*shape), "k": sample.k}
 
-MERGE_TOPK = _MergeTopk()
+
+MERGE_TOPK = _MergeTopk(MergeTopkCall, merge_topk)

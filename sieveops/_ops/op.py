@@ -12,41 +12,52 @@ from sieveops._dispatch.hardware import Hardware, probe
 from sieveops._dispatch.interface import CacheTraits, Combination
 from sieveops._dispatch.overrides import scoped
 from sieveops._dispatch.prepared import Prepared
+from sieveops._dispatch.record import Record
 from sieveops._dispatch.selection import Kernel, plans, select
 from sieveops._ops.library import LibraryOp
+from sieveops._ops.sample import Sample
 from sieveops._ops.signature import Signature
+from sieveops._torch_internals import current_gpu, dispatch_modes
 
-Call = TypeVar("Call")
-NO_FEATURES: frozenset[str] = frozenset()
+Call = TypeVar("Call", bound=Record)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _MAX_PLANS = 1 << 12
 
-BY_NAME: dict[str, "Op[Any]"] = {}
+DECLARED: dict[str, "Op[Any]"] = {}
 
 
 class _Plan(NamedTuple):
     kernel: Kernel
-    resolved: tuple[tuple[str, Any], ...]  # the scalars that `check` converted or gave a default
+    resolved: tuple[tuple[str, Any], ...]  # the scalars that `check` converted or gave a default, and what it dropped
+    converts: bool  # whether `normalize` has work to do
     cuda_index: int | None
 
 
 class Op(Generic[Call]):
-    """One op's contract. Its call record has a field for each argument of the public function, and for each result."""
+    """One op's contract. Its record has a field for each argument of the public function, and for each result.
 
-    name: str
-    call_type: type[Call]
+    Attributes:
+        serves_indexer: whether its sample call has the indexer's heads, width and format, and not attention's.
+    """
+
     parts: Callable[[Combination], Sequence[Combination]] | None = None
+    serves_indexer = False
 
-    def __init__(self) -> None:
-        self._library_op = LibraryOp(self.name, self.call_type, self._run_registered)
-        self._signature = Signature(self.call_type)
-        BY_NAME[self.name] = self
+    def __init__(self, record: type[Call], function: Callable[..., Any]) -> None:
+        self.name, self.record, self.function = record.op, record, function
+        self._library_op = LibraryOp(record, self._run_registered)
+        self._signature = Signature(record)
+        DECLARED[self.name] = self
 
     def check(self, call: Call) -> Tensor:
-        """Raises on a bad argument, resolves defaults, and returns the main input. It launches nothing."""
+        """Raises on a bad argument, resolves scalars, and returns the main input. It launches nothing.
+
+        It may set a tensor argument to None, but never to another tensor: plans repeat what it did.
+        """
         raise NotImplementedError
 
     def describe(self, call: Call, hardware: Hardware) -> Combination:
+        """What selection may depend on, apart from the features."""
         raise NotImplementedError
 
     def allocate(self, call: Call) -> None:
@@ -57,6 +68,13 @@ class Op(Generic[Call]):
         """Brings the inputs into the form that backends are promised."""
         raise NotImplementedError
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        """The function's arguments in a typical decode step, for `sieveops explain` and the pins."""
+        raise NotImplementedError
+
+    def combination(self, call: Call, hardware: Hardware) -> Combination:
+        return self.describe(call, hardware)._replace(features=call.features_in_use())
+
     def is_empty(self, call: Any) -> bool:
         return bool(call.out.numel() == 0)
 
@@ -66,7 +84,7 @@ class Op(Generic[Call]):
 
     def __call__(self, call: Call, backend: str | None) -> None:
         # Entering torch.ops costs more than a launch, so only tracers take that path.
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_compiling() or dispatch_modes():
             self.check(call)
             self._trace(call, backend)
         else:
@@ -83,28 +101,30 @@ class Op(Generic[Call]):
             plan = plans.get(key)
         except (AttributeError, TypeError):
             key = plan = None
-        if plan is not None and (plan.cuda_index is None or plan.cuda_index == torch._C._cuda_getDevice()):
+        if plan is not None and (plan.cuda_index is None or plan.cuda_index == current_gpu()):
             for name, value in plan.resolved:
                 setattr(call, name, value)
             self.allocate(call)
+            if plan.converts:
+                self.normalize(call)
             plan.kernel(call)
             return
 
-        objects, scalars = self._signature.objects(call), self._signature.scalars(call)
+        given = self._signature.values(call)
         main = self.check(call)
         if traceable and (type(main) not in _PLAIN_TENSORS or main.is_meta):
             self._trace(call, backend)
             return
-        changes = zip(self._signature.scalar_names, scalars, self._signature.scalars(call), strict=True)
+        changes = zip(self._signature.names, given, self._signature.values(call), strict=True)
         resolved = tuple((name, new) for name, old, new in changes if old is not new)
+        checked = self._signature.objects(call)
         kernel = self.run(call, backend, main.device)
-        as_given = all(
-            old is None or old is new for old, new in zip(objects, self._signature.objects(call), strict=True)
-        )
-        if key is not None and kernel is not None and as_given:
+        if key is not None and kernel is not None:
+            pairs = zip(checked, self._signature.objects(call), strict=True)
+            converts = any(old is not None and old is not new for old, new in pairs)
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            plans[key] = _Plan(kernel, resolved, main.device.index if main.is_cuda else None)
+            plans[key] = _Plan(kernel, resolved, converts, main.device.index if main.is_cuda else None)
 
     def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
         """Runs a checked call, perhaps as a part of the op named `composite`.
@@ -112,10 +132,10 @@ class Op(Generic[Call]):
         Returns the backend's function if that alone filled the results.
         """
         hardware = probe(device)
-        if hardware.device_type == "cuda" and device.index != torch._C._cuda_getDevice():
+        if hardware.device_type == "cuda" and device.index != current_gpu():
             with torch.cuda.device(device):
                 return self.run(call, backend, device, composite)
-        kernel = select(self.describe(call, hardware), backend, self.parts, composite)
+        kernel = select(self.combination(call, hardware), backend, self.parts, composite)
         given = getattr(call, "out", None)
         staged = given is not None and given.stride(-1) != 1 and not given.is_contiguous()
         if staged:

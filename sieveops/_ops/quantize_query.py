@@ -1,13 +1,28 @@
 """`quantize_query`: makes the indexer's 8-bit queries."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._data.tensors import unit_stride
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, record, result
 from sieveops._ops.op import Op, size_class
-from sieveops.dispatch import Combination, Hardware, QuantizeQueryCall
+from sieveops._ops.sample import Sample, floats
+
+
+@record("quantize_query")
+class QuantizeQueryCall(Record):
+    q: Tensor
+    weights: Tensor
+    scale: float
+    dtype: torch.dtype
+    out: Tensor = result()
+    out_weights: Tensor = result()  # (weights * scale) * the row and head's scale, in fp32 and in that order
 
 
 def quantize_query(
@@ -17,14 +32,13 @@ def quantize_query(
 
     Returns the quantised q, and fp32 `weights [T, H]` with that scale and `scale` folded in.
     """
-    call = QuantizeQueryCall(q, weights, scale, dtype)
+    call = QuantizeQueryCall(q=q, weights=weights, scale=scale, dtype=dtype)
     QUANTIZE_QUERY(call, backend)
     return call.out, call.out_weights
 
 
 class _QuantizeQuery(Op[QuantizeQueryCall]):
-    name = "quantize_query"
-    call_type = QuantizeQueryCall
+    serves_indexer = True
 
     def check(self, call: QuantizeQueryCall) -> Tensor:
         rows, heads, dim = check.tensor("q", call.q, "THD", check.FLOATS)
@@ -47,5 +61,10 @@ class _QuantizeQuery(Op[QuantizeQueryCall]):
     def normalize(self, call: QuantizeQueryCall) -> None:
         call.q, call.weights = unit_stride(call.q), unit_stride(call.weights)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        q = floats(sample.rows, sample.heads, sample.dim, dtype=sample.activation_dtype)
+        dtype = sample.index_query_dtype if sample.index_query_dtype.itemsize == 1 else sample.preferred.query_dtype
+        return {"q": q, "weights": floats(sample.rows, sample.heads), "dtype": dtype}
 
-QUANTIZE_QUERY = _QuantizeQuery()
+
+QUANTIZE_QUERY = _QuantizeQuery(QuantizeQueryCall, quantize_query)

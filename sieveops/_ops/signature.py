@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from sieveops._ops.library import kind_of
+from sieveops._ops.kinds import BATCH, CACHE, SCALAR, TENSOR, Kind, kind_of
 
 
 def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
@@ -17,25 +17,28 @@ def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
 class Signature:
     """Reads every field of one type of call record, so a new argument cannot be overlooked."""
 
-    def __init__(self, call_type: Any) -> None:
-        kinds = {field.name: kind_of(field.type) for field in dataclasses.fields(call_type)}
+    def __init__(self, record: Any) -> None:
+        kinds = {field.name: kind_of(field.type) for field in dataclasses.fields(record)}
 
-        def named(*wanted: str) -> list[str]:
+        def named(*wanted: Kind) -> list[str]:
             return [name for name, kind in kinds.items() if kind in wanted]
 
-        self.scalar_names = named("scalar")
-        self.scalars = _getter(self.scalar_names)
-        self.objects = _getter(named("tensor", "cache", "batch"))
-        self._tensors, self._caches, self._batches = (_getter(named(kind)) for kind in ("tensor", "cache", "batch"))
+        self.names = list(kinds)
+        self.values = _getter(self.names)
+        self.objects = _getter(named(TENSOR, CACHE, BATCH))
+        self._scalars, self._tensors, self._caches, self._batches = (
+            _getter(named(kind)) for kind in (SCALAR, TENSOR, CACHE, BATCH)
+        )
 
     def of(self, call: Any) -> Hashable:
         """Raises AttributeError or TypeError, now or when hashed, for an argument of an unusual type."""
-        scalars, tensors = self.scalars(call), self._tensors(call)
+        scalars, tensors = self._scalars(call), self._tensors(call)
         key: list[Any] = [*scalars, *map(type, scalars)]  # 1, 1.0 and True are equal, yet not equally valid
         for cache in self._caches(call):
             if cache is None:
                 key.append(None)
             else:
+                cache._follow_planes()
                 key += (cache._signature, cache.planes[0].requires_grad or cache.planes[-1].requires_grad)
         for batch in self._batches(call):
             if batch is None:

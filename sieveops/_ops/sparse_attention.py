@@ -8,11 +8,56 @@ from torch import Tensor
 from sieveops._data import checks as check
 from sieveops._data.batch import Batch, check_batch
 from sieveops._data.cache import PagedCache, check_cache
+from sieveops._data.key_source import KeySource
 from sieveops._data.tensors import as_float32, as_int32, unit_stride
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, feature, record, result, setting
 from sieveops._ops.op import Op, cache_traits, is_plain_causal, rows_per_request, size_class
-from sieveops.dispatch import Combination, Hardware, SparseAttentionCall
+from sieveops._ops.sample import Sample, floats, ints
 
 _MAX_DEFAULT_VALUE_DIM = 512
+
+
+@record("sparse_attention")
+class SparseAttentionCall(Record):
+    q: Tensor
+    cache: PagedCache
+    indices: Tensor | None = feature("no_indices", when=lambda call: any(each.indices is None for each in call.sources))
+    scale: float
+    batch: Batch | None
+    q_rope: Tensor | None = None
+    counts: Tensor | None = None
+    sink: Tensor | None = None
+    extra_cache: PagedCache | None = None
+    extra_indices: Tensor | None = feature("extra_cache", default=None)
+    extra_counts: Tensor | None = feature("counts", default=None)
+    extra_batch: Batch | None = feature("extra_cache", default=None)
+    value_dim: int = feature("value_dim", default=None, when=lambda call: call.value_dim != _usual_value_dim(call))
+    batch_invariant: bool = False
+    return_lse: bool = False
+    return_max: bool = False
+    plain_topk: bool = setting(default=False)
+    out: Tensor = result()
+    out_lse: Tensor | None = result()
+    out_max: Tensor | None = result()
+
+    @property
+    def dim(self) -> int:
+        """The width of a query with its rope."""
+        return self.q.shape[2] + (0 if self.q_rope is None else self.q_rope.shape[2])
+
+    @property
+    def sources(self) -> list[KeySource]:
+        """The cache's keys, and then any extra cache's."""
+        sources = [KeySource(self.cache, self.indices, self.counts, self.batch)]
+        if self.extra_cache is not None:
+            sources.append(KeySource(self.extra_cache, self.extra_indices, self.extra_counts, self.extra_batch))
+        return sources
+
+
+def _usual_value_dim(call: SparseAttentionCall) -> int:
+    return min(call.dim, _MAX_DEFAULT_VALUE_DIM)
 
 
 def sparse_attention(
@@ -60,24 +105,24 @@ def sparse_attention(
         natural log, without the sink.
     """
     call = SparseAttentionCall(
-        q,
-        cache,
-        indices,
-        scale,
-        batch,
-        q_rope,
-        counts,
-        sink,
-        extra_cache,
-        extra_indices,
-        extra_counts,
-        extra_batch,
-        value_dim,  # type: ignore[arg-type]
-        batch_invariant,
-        return_lse,
-        return_max,
-        plain_topk,
-        out,  # type: ignore[arg-type]
+        q=q,
+        cache=cache,
+        indices=indices,
+        scale=scale,
+        batch=batch,
+        q_rope=q_rope,
+        counts=counts,
+        sink=sink,
+        extra_cache=extra_cache,
+        extra_indices=extra_indices,
+        extra_counts=extra_counts,
+        extra_batch=extra_batch,
+        value_dim=value_dim,  # type: ignore[arg-type]
+        batch_invariant=batch_invariant,
+        return_lse=return_lse,
+        return_max=return_max,
+        plain_topk=plain_topk,
+        out=out,  # type: ignore[arg-type]
     )
     SPARSE_ATTENTION(call, backend)
     if return_lse:
@@ -85,16 +130,8 @@ def sparse_attention(
     return (call.out, call.out_max) if return_max else call.out
 
 
-def _check_keys(
-    prefix: str,
-    cache: PagedCache,
-    indices: Tensor | None,
-    counts: Tensor | None,
-    batch: Batch | None,
-    rows: int,
-    width: int,
-    device: torch.device,
-) -> None:
+def _check_keys(prefix: str, source: KeySource, rows: int, width: int, device: torch.device) -> None:
+    cache, indices, counts, batch = source
     check_cache(f"{prefix}cache", cache, device)
     if width != cache.dim and width not in cache.layout.widths:
         check.wrong_width(f"q, with any q_rope, against {prefix}cache", cache.layout.widths, cache.format, width)
@@ -112,9 +149,6 @@ def _check_keys(
 
 
 class _SparseAttention(Op[SparseAttentionCall]):
-    name = "sparse_attention"
-    call_type = SparseAttentionCall
-
     def check(self, call: SparseAttentionCall) -> Tensor:
         q = call.q
         rows, heads, width = check.tensor("q", q, "THD", check.FLOATS)
@@ -125,17 +159,16 @@ class _SparseAttention(Op[SparseAttentionCall]):
             width += rope_width
             if rope_width == 0:
                 call.q_rope = None
-        _check_keys("", call.cache, call.indices, call.counts, call.batch, rows, width, device)
+        for prefix, source in zip(("", "extra_"), call.sources, strict=False):
+            _check_keys(prefix, source, rows, width, device)
         extras = (call.extra_indices, call.extra_counts, call.extra_batch)
-        if call.extra_cache is not None:
-            _check_keys("extra_", call.extra_cache, *extras, rows, width, device)
-        elif extras[0] is not None or extras[1] is not None or extras[2] is not None:
+        if call.extra_cache is None and any(each is not None for each in extras):
             raise ValueError("extra_indices, extra_counts and extra_batch need an extra_cache, got None")
         call.scale = check.finite("scale", call.scale)
         if call.sink is not None:
             check.shaped("sink", call.sink, (heads,), check.FLOATS, device)
         if call.value_dim is None:
-            call.value_dim = min(width, _MAX_DEFAULT_VALUE_DIM)
+            call.value_dim = _usual_value_dim(call)
         else:
             call.value_dim = check.integer("value_dim", call.value_dim, 1, width)
         if call.out is not None:
@@ -143,40 +176,19 @@ class _SparseAttention(Op[SparseAttentionCall]):
         return q
 
     def describe(self, call: SparseAttentionCall, hardware: Hardware) -> Combination:
-        rows, heads, width = call.q.shape
-        features, extra = [], None
-        if call.q_rope is not None:
-            width += call.q_rope.shape[2]
-            features.append("q_rope")
-        if call.extra_cache is not None:
-            extra = cache_traits(call.extra_cache, call.extra_batch)
-            features.append("extra_cache")
-        if call.indices is None or (extra and call.extra_indices is None):
-            features.append("no_indices")
-        if call.counts is not None or call.extra_counts is not None:
-            features.append("counts")
-        if call.sink is not None:
-            features.append("sink")
-        if call.value_dim != min(width, _MAX_DEFAULT_VALUE_DIM):
-            features.append("value_dim")
-        if call.return_lse:
-            features.append("return_lse")
-        if call.return_max:
-            features.append("return_max")
-        if call.batch_invariant:
-            features.append("batch_invariant")
+        rows, heads, _ = call.q.shape
+        extra = None if call.extra_cache is None else cache_traits(call.extra_cache, call.extra_batch)
         return Combination(
-            "sparse_attention",
+            self.name,
             hardware,
             call.q.dtype,
             call.q.dtype,
             cache_traits(call.cache, call.batch),
             extra,
             heads=heads,
-            dim=width,
+            dim=call.dim,
             value_dim=call.value_dim,
             k=0 if call.indices is None else call.indices.shape[1],
-            features=frozenset(features),
             rows="any" if call.batch_invariant else size_class(rows),
             rows_per_request=0 if call.batch_invariant else rows_per_request(call.batch, rows),
             causal=is_plain_causal(call.batch),
@@ -203,6 +215,11 @@ class _SparseAttention(Op[SparseAttentionCall]):
             extras = _normalize_keys(call.extra_indices, call.extra_counts, call.extra_batch)
             call.extra_indices, call.extra_counts, call.extra_batch = extras
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        q = floats(sample.rows, sample.heads, sample.dim, dtype=sample.activation_dtype)
+        keys = {"cache": sample.cache, "indices": ints(sample.rows, sample.k), "batch": sample.batch}
+        return {"q": q, **keys, "scale": sample.dim**-0.5}
+
 
 def _normalize_keys(
     indices: Tensor | None, counts: Tensor | None, batch: Batch | None
@@ -214,4 +231,4 @@ def _normalize_keys(
     )
 
 
-SPARSE_ATTENTION = _SparseAttention()
+SPARSE_ATTENTION = _SparseAttention(SparseAttentionCall, sparse_attention)

@@ -1,13 +1,26 @@
 """`store`: writes tokens into a cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.cache import PagedCache, check_cache
 from sieveops._data.tensors import unit_stride
-from sieveops._ops.op import NO_FEATURES, Op, cache_traits, size_class
-from sieveops.dispatch import Combination, Hardware, StoreCall
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, in_place, record
+from sieveops._ops.op import Op, cache_traits, size_class
+from sieveops._ops.sample import Sample, floats, ints
+
+
+@record("store")
+class StoreCall(Record):
+    cache: PagedCache = in_place()
+    values: Tensor
+    slots: Tensor
+    rope: Tensor | None = None  # has the dtype of `values`
 
 
 def store(
@@ -22,13 +35,10 @@ def store(
             left unspecified.
         rope: `[N, r]`, the rest of each row; r may be 0.
     """
-    STORE(StoreCall(cache, values, slots, rope), backend)
+    STORE(StoreCall(cache=cache, values=values, slots=slots, rope=rope), backend)
 
 
 class _Store(Op[StoreCall]):
-    name = "store"
-    call_type = StoreCall
-
     def check(self, call: StoreCall) -> Tensor:
         count, width = check.tensor("values", call.values, "ND", check.FLOATS)
         device = call.values.device
@@ -48,12 +58,12 @@ class _Store(Op[StoreCall]):
 
     def describe(self, call: StoreCall, hardware: Hardware) -> Combination:
         count, width = call.values.shape
-        dtype, features = call.values.dtype, NO_FEATURES
+        dtype = call.values.dtype
         if call.rope is not None:
-            width, features = width + call.rope.shape[1], frozenset({"rope"})
+            width += call.rope.shape[1]
             dtype = dtype if dtype == call.rope.dtype else torch.float32
         traits = cache_traits(call.cache)
-        return Combination("store", hardware, dtype, None, traits, dim=width, features=features, rows=size_class(count))
+        return Combination(self.name, hardware, dtype, None, traits, dim=width, rows=size_class(count))
 
     def allocate(self, call: StoreCall) -> None:
         pass
@@ -68,5 +78,9 @@ class _Store(Op[StoreCall]):
             call.rope = unit_stride(call.rope)
         call.values, call.slots = unit_stride(call.values), unit_stride(call.slots)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        values = floats(sample.rows, sample.dim, dtype=sample.activation_dtype)
+        return {"cache": sample.cache, "values": values, "slots": ints(sample.rows)}
 
-STORE = _Store()
+
+STORE = _Store(StoreCall, store)

@@ -1,5 +1,7 @@
 """`to_slots`: maps positions to cache slots."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,23 +9,33 @@ from sieveops._data import checks as check
 from sieveops._data.batch import Batch, check_batch
 from sieveops._data.cache import PagedCache, check_cache
 from sieveops._data.tensors import as_int32
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import Record, record, result
 from sieveops._ops.op import Op, cache_traits, size_class
-from sieveops.dispatch import Combination, Hardware, ToSlotsCall
+from sieveops._ops.sample import Sample, ints
+
+
+@record("to_slots")
+class ToSlotsCall(Record):
+    reads_elements = False
+
+    positions: Tensor
+    batch: Batch
+    cache: PagedCache
+    out: Tensor = result()  # may be `positions`
 
 
 def to_slots(
     positions: Tensor, batch: Batch, cache: PagedCache, *, out: Tensor | None = None, backend: str | None = None
 ) -> Tensor:
     """The slots of `positions [T, K]` as int32, and -1 for what a row does not see."""
-    call = ToSlotsCall(positions, batch, cache, out)  # type: ignore[arg-type]
+    call = ToSlotsCall(positions=positions, batch=batch, cache=cache, out=out)  # type: ignore[arg-type]
     TO_SLOTS(call, backend)
     return call.out
 
 
 class _ToSlots(Op[ToSlotsCall]):
-    name = "to_slots"
-    call_type = ToSlotsCall
-
     def check(self, call: ToSlotsCall) -> Tensor:
         shape = check.tensor("positions", call.positions, "TK", check.INDICES)
         device = call.positions.device
@@ -45,5 +57,8 @@ class _ToSlots(Op[ToSlotsCall]):
     def normalize(self, call: ToSlotsCall) -> None:
         call.positions, call.batch = as_int32(call.positions), call.batch._normalized()
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        return {"positions": ints(sample.rows, sample.k), "batch": sample.batch, "cache": sample.cache}
 
-TO_SLOTS = _ToSlots()
+
+TO_SLOTS = _ToSlots(ToSlotsCall, to_slots)

@@ -1,14 +1,29 @@
 """`topk`: keeps each row's best k."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.tensors import as_int32, unit_stride
+from sieveops._dispatch.hardware import Hardware
+from sieveops._dispatch.interface import Combination
+from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES, Record, record, result, setting
 from sieveops._ops.op import Op, size_class
-from sieveops.dispatch import Combination, Hardware, IndexerTopkCall, TopkCall
+from sieveops._ops.sample import CONTEXT, Sample, floats, ints
+
+
+@record("topk")
+class TopkCall(Record):
+    scores: Tensor
+    k: int
+    lengths: Tensor | None = None
+    column_starts: Tensor | None = None
+    return_scores: bool = False
+    out: Tensor = result()
+    out_scores: Tensor | None = result()
+    scratch_bytes: int = setting(default=DEFAULT_SCRATCH_BYTES)
 
 
 def topk(
@@ -32,12 +47,28 @@ def topk(
         column_starts: `[T]`, the column of each row's position 0. Columns outside `[0, N)` are never chosen.
         return_scores: also return the chosen scores as fp32 `[T, k]`, with -inf beside -1.
     """
-    call = TopkCall(scores, k, lengths, column_starts, return_scores, out)  # type: ignore[arg-type]
+    call = TopkCall(
+        scores=scores,
+        k=k,
+        lengths=lengths,
+        column_starts=column_starts,
+        return_scores=return_scores,
+        out=out,  # type: ignore[arg-type]
+    )
     TOPK(call, backend)
     return (call.out, call.out_scores) if return_scores else call.out
 
 
-def allocate_picks(call: TopkCall | IndexerTopkCall, main: Tensor) -> None:
+class Picking(Protocol):
+    """What the ops that keep a row's best k share."""
+
+    k: int
+    return_scores: bool
+    out: Tensor
+    out_scores: Tensor | None
+
+
+def allocate_picks(call: Picking, main: Tensor) -> None:
     if call.out is None:
         call.out = main.new_empty(main.shape[0], call.k, dtype=torch.int32)
     if call.return_scores and call.out_scores is None:
@@ -45,9 +76,6 @@ def allocate_picks(call: TopkCall | IndexerTopkCall, main: Tensor) -> None:
 
 
 class _Topk(Op[TopkCall]):
-    name = "topk"
-    call_type = TopkCall
-
     def check(self, call: TopkCall) -> Tensor:
         rows, _ = check.tensor("scores", call.scores, "TN", check.FLOATS)
         device = call.scores.device
@@ -61,17 +89,8 @@ class _Topk(Op[TopkCall]):
         return call.scores
 
     def describe(self, call: TopkCall, hardware: Hardware) -> Combination:
-        features = []
-        if call.lengths is not None:
-            features.append("lengths")
-        if call.column_starts is not None:
-            features.append("column_starts")
-        if call.return_scores:
-            features.append("return_scores")
         rows = size_class(call.scores.shape[0])
-        return Combination(
-            "topk", hardware, call.scores.dtype, torch.int32, k=call.k, features=frozenset(features), rows=rows
-        )
+        return Combination(self.name, hardware, call.scores.dtype, torch.int32, k=call.k, rows=rows)
 
     def allocate(self, call: TopkCall) -> None:
         allocate_picks(call, call.scores)
@@ -83,5 +102,8 @@ class _Topk(Op[TopkCall]):
         if call.column_starts is not None:
             call.column_starts = as_int32(call.column_starts)
 
+    def sample(self, sample: Sample) -> dict[str, Any]:
+        return {"scores": floats(sample.rows, CONTEXT), "k": sample.k, "lengths": ints(sample.rows)}
 
-TOPK = _Topk()
+
+TOPK = _Topk(TopkCall, topk)

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from sieveops import ops
 from sieveops._data.batch import Batch
+from sieveops._dcp.indexer_topk import offer_candidates, pick_candidates
+from sieveops._dcp.sparse_attention import Keys, Packet, attend_locally
 from sieveops.bench.case import Case
 from sieveops.bench.clock import Clock, GraphClock
 from sieveops.bench.inputs import Inputs, Pools, make_inputs
 from sieveops.conformance import compare
 from sieveops.dcp import Shard
-from sieveops.dcp._indexer_topk import offer_candidates, pick_candidates
-from sieveops.dcp._sparse_attention import Keys, Packet, attend_locally
 
 WORLD_SIZES = (1, 2, 4, 8, 16)
 _HEADS, _VALUE_DIM, _ROUNDS = 128, 512, 3

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import E4M3, find_format
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import find_format
 from sieveops.bench.case import INDEX_DIM, PAGE_SIZE, Case
 
 COLD_BYTES = 256 << 20

@@ -11,8 +11,7 @@ from torch import Tensor
 
 import sieveops as so
 from sieveops._data import checks as check
-from sieveops._dispatch.fused_steps import ShiftLogitsCall, fused_step
-from sieveops.compat._pages import wrap_pages
+from sieveops._ops.shift_logits import shift_logits
 from sieveops.compat._shared import check_shape, not_covered
 
 __all__ = [
@@ -90,7 +89,7 @@ def fp8_fp4_mqa_logits(
         raise TypeError(f"kv must be a pair (keys, scales), got {type(kv).__name__}")
     num_keys, _ = check_shape("kv[0]", kv[0], "S", dim)
     check.tensor("kv[1]", kv[1], None, (torch.float32,))
-    cache = wrap_pages("fp8_index_split", *kv)
+    cache = so.PagedCache.wrap("fp8_index_split", *kv)
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
     check.shaped("cu_seq_len_k_start", starts, (rows,), check.INDICES, values.device)
     check.shaped("cu_seq_len_k_end", ends, (rows,), check.INDICES, values.device)
@@ -98,16 +97,11 @@ def fp8_fp4_mqa_logits(
     if check.integer("max_seqlen_k", max_seqlen_k, 0):
         batch = so.Batch(ends - starts, starts=starts, max_length=max_seqlen_k)
         return _score(values, weights, cache, batch, clean_logits, logits_dtype)
-    if rows and (shift := fused_step("shift_logits", starts, None)):
-        # Scoring from key 0 would spend time on the keys of every earlier request.
-        starts, ends = (bound.clamp(0, num_keys).int() for bound in (starts, ends))
-        batch = so.Batch(ends - starts, starts=starts, max_length=num_keys)
-        logits = _score(values, weights, cache, batch, clean_logits, logits_dtype)
-        shift(ShiftLogitsCall(logits, starts, batch.lengths, bool(clean_logits)))
-        return logits
-    logits = _score(values, weights, cache, so.Batch(ends, max_length=num_keys), clean_logits, logits_dtype)
-    if clean_logits:
-        logits.masked_fill_(torch.arange(num_keys, device=starts.device) < starts[:, None], -torch.inf)
+    # Scoring from key 0 would spend time on the keys of every earlier request.
+    starts, ends = (bound.clamp(0, num_keys).int() for bound in (starts, ends))
+    batch = so.Batch(ends - starts, starts=starts, max_length=num_keys)
+    logits = _score(values, weights, cache, batch, clean_logits, logits_dtype)
+    shift_logits(logits, starts, batch.lengths, bool(clean_logits))
     return logits
 
 
@@ -162,7 +156,7 @@ def fp8_fp4_paged_mqa_logits(
     else:
         check_shape("context_lens", context_lens, requests, rows_each)
         batch = so.Batch(context_lens.flatten(), block_table, max_length=width)
-    cache = wrap_pages("fp8_index", kv_cache)
+    cache = so.PagedCache.wrap("fp8_index", kv_cache)
     return _score(values.flatten(0, 1), weights, cache, batch, clean_logits, logits_dtype)
 
 

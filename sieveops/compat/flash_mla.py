@@ -13,7 +13,6 @@ from torch import Tensor
 
 import sieveops as so
 from sieveops._data import checks as check
-from sieveops.compat._pages import wrap_pages
 from sieveops.compat._shared import check_shape, not_covered
 
 __all__ = [
@@ -157,7 +156,7 @@ def flash_mla_sparse_fwd(
     statistics = return_log2_lse is not False
     result = so.sparse_attention(
         q,
-        wrap_pages(_PLAIN_FORMATS[kv.dtype], kv),
+        so.PagedCache.wrap(_PLAIN_FORMATS[kv.dtype], kv),
         indices[:, 0],
         sm_scale,
         batch=None,
@@ -179,13 +178,13 @@ def _wrap(name: str, tensor: Tensor, kv_format: str | None, *, is_extra: bool = 
     """Tells the format from a token's width, as the original does."""
     width = check_shape(name, tensor, "pages", "page_size", 1, "width")[3]
     if tensor.dtype in _PLAIN_FORMATS:
-        return wrap_pages(_PLAIN_FORMATS[tensor.dtype], tensor)
+        return so.PagedCache.wrap(_PLAIN_FORMATS[tensor.dtype], tensor)
     if uncovered := "FP4" if width == _FP4_BYTES else _UNCOVERED_NAMES.get(kv_format or ""):
         raise NotImplementedError(f"sieveops does not cover {uncovered} caches; {name} has {width} bytes a token")
     if kv_format is not None and not (is_extra and width in _FORMATS_BY_BYTES):
         if kv_format not in _NAMED_FORMATS:
             raise ValueError(f"kv_format must be one of {', '.join(_NAMED_FORMATS)}; got {kv_format!r}")
-        return wrap_pages(_NAMED_FORMATS[kv_format], tensor)
+        return so.PagedCache.wrap(_NAMED_FORMATS[kv_format], tensor)
     if width == _AMBIGUOUS_BYTES:
         raise NotImplementedError(
             f"{name} has 528 bytes a token, which FlashMLA reads as DeepSeek V4.1's format, and sieveops does not "
@@ -193,7 +192,7 @@ def _wrap(name: str, tensor: Tensor, kv_format: str | None, *, is_extra: bool = 
         )
     if width not in _FORMATS_BY_BYTES:
         raise ValueError(f"{name} must have 656 bytes a token (V3.2) or 584 (V4), got shape {list(tensor.shape)}")
-    return wrap_pages(_FORMATS_BY_BYTES[width], tensor)
+    return so.PagedCache.wrap(_FORMATS_BY_BYTES[width], tensor)
 
 
 def _by_row(

@@ -7,8 +7,8 @@ import torch
 import sieveops as so
 from sieveops._cli import COMMANDS, main
 from sieveops._data.formats import FORMATS
-from sieveops._dispatch.interface import OPS
 from sieveops._models import MODELS
+from sieveops._ops.catalog import OPS
 from sieveops.backends.cuda import jit
 from sieveops.dispatch import Support, backends
 

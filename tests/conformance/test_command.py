@@ -15,7 +15,7 @@ from sieveops._cli import main
 from sieveops._conformance.case import SMALL, choose
 from sieveops._conformance.cases import all_cases
 from sieveops._data.formats import FORMATS
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
 from sieveops.dispatch import Support
 
 ROOT = Path(__file__).parents[2]

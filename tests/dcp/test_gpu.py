@@ -6,9 +6,9 @@ import torch.distributed as dist
 
 import sieveops as so
 from sieveops import dcp
+from sieveops._dcp.indexer_topk import offer_candidates, pick_candidates
+from sieveops._dcp.sparse_attention import Keys, Packet, attend_locally
 from sieveops.conformance import compare
-from sieveops.dcp._indexer_topk import offer_candidates, pick_candidates
-from sieveops.dcp._sparse_attention import Keys, Packet, attend_locally
 from tests.dcp.scenes import WHOLE, Scene
 
 pytestmark = pytest.mark.gpu

@@ -13,27 +13,23 @@ import torch
 
 import sieveops as so
 from sieveops._cli import main
-from sieveops._cli.samples import Shape, explain_sample
 from sieveops._cli.support_table import support_table
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
-from sieveops._dispatch.interface import OPS
 from sieveops._dispatch.selection import resolve
 from sieveops._models import MODELS
-from sieveops._ops.op import BY_NAME
+from sieveops._ops.catalog import OPS
+from sieveops._ops.explain import explain_sample
+from sieveops._ops.sample import Shape
 
 PINS = Path(__file__).with_name("pins.txt")
 DOC = Path(__file__).parents[2] / "docs/support.md"
 GPUS = [chip for chip, hardware in KNOWN_HARDWARE.items() if hardware.device_type == "cuda"]
 PHASES = {"decode": ("few", 1), "batch": ("some", 1), "verify": ("some", 4), "prefill": ("many", 0)}
 INDEX_OPS = ("indexer_logits", "indexer_topk")
-FEATURES = {
-    "store": ["rope"],
-    "topk": ["column_starts", "return_scores"],
-    "indexer_topk": ["return_scores"],
-    "sparse_attention": ["q_rope", "counts", "sink", "no_indices", "batch_invariant", "return_lse", "return_max"],
-    "merge_partials": ["sink"],
-}
+# The features that change more of a call than its list of them, or that its sample has already.
+VARIED_APART = ("lengths", "out_dtype", "value_dim", "extra_cache")
 
 
 def switches():
@@ -46,20 +42,24 @@ def sample(op, chip, **shape):
 
 def ranking(combination):
     """Every backend that serves the call, best first, after the choice if that is made of parts."""
-    explanation = resolve(combination, "auto", BY_NAME[combination.op].parts)
+    explanation = resolve(combination, "auto", OPS[combination.op].parts)
     names = [each.name for each in explanation.candidates if each.supported]
     return " > ".join(dict.fromkeys([explanation.backend or "none", *names]))
 
 
 def holds(format, dim):
-    dims = FORMATS[format].dims
-    return not dims or dim in dims or dim in FORMATS[format].layout(dims[0]).widths
+    return FORMATS[format].holds(dim)
+
+
+def ops_in_pinned_order():
+    """A new op goes last, so that the file's history shows only real changes."""
+    return list(dict.fromkeys([*re.findall(r"^(\w+):", PINS.read_text(), re.MULTILINE), *OPS]))
 
 
 def model_calls(chip, op, format):
     """Each model's calls by (model, phase, ranks), wherever the format can hold its rows."""
     for name, model in MODELS.items():
-        is_index = op in INDEX_OPS or (op != "sparse_attention" and "index" in format)
+        is_index = op in INDEX_OPS or (op != "sparse_attention" and FORMATS[format].role == "index")
         dim = model.index_dim if is_index else model.dim
         for ranks in (1, 2, 4, 8) if op == "sparse_attention" else (1,):
             if holds(format, dim):
@@ -80,8 +80,9 @@ def variations(chip, op):
     usual = sample(op, chip)
     yield "usual", usual
     yield "many_rows", usual._replace(rows="many", rows_per_request=0)
-    for feature in FEATURES.get(op, ()):
-        yield feature, usual._replace(features=usual.features | {feature})
+    for feature in dict(OPS[op].record.features):
+        if feature not in VARIED_APART:
+            yield feature, usual._replace(features=usual.features | {feature})
     for heads in (1, 12, 32, 96, 256) if usual.heads else ():
         yield f"heads={heads}", usual._replace(heads=heads)
     for k in (1, 133, 512, 2051, 20000) if usual.k else ():
@@ -124,7 +125,7 @@ def briefly(keys, everything):
 
 def pins_of(chip):
     lines = [f"[{chip}]"]
-    for op in OPS:
+    for op in ops_in_pinned_order():
         groups = grouped(variations(chip, op))
         (usual, _), *others = groups.items()
         lines += [f"{op}: {usual}", *(f"    with {' '.join(keys)}: {order}" for order, keys in others)]

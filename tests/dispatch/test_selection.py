@@ -13,7 +13,7 @@ import sieveops as so
 from sieveops._dispatch.hardware import Hardware, probe
 from sieveops._dispatch.prepared import Prepared
 from sieveops._dispatch.selection import select
-from sieveops._ops.op import BY_NAME
+from sieveops._ops.catalog import OPS
 from sieveops.dispatch import Combination, Support
 
 SCORES = torch.arange(8.0).view(2, 4)
@@ -194,7 +194,7 @@ def test_a_repeated_call_is_neither_checked_nor_described_again(make_calls, monk
     op, arguments = make_calls()["sparse_attention"]
     want, _ = op(**arguments)
     for step in ("check", "describe"):
-        monkeypatch.setattr(BY_NAME["sparse_attention"], step, None)
+        monkeypatch.setattr(OPS["sparse_attention"], step, None)
     assert torch.equal(op(**make_calls()["sparse_attention"][1])[0], want)
 
 

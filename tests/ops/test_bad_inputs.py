@@ -1,12 +1,15 @@
 """Every bad argument raises an error that names it, before anything is written, even after a valid call like it."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
 
 import sieveops as so
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
 
+PUBLIC_OPS = [name for name, op in OPS.items() if not op.record.is_internal]
 INTS = torch.zeros(4, dtype=torch.int32)
 TABLE = torch.zeros(2, 2, dtype=torch.int32)
 
@@ -31,7 +34,7 @@ def spoilings(value):
         yield from (float("nan"), float("inf"), None, torch.tensor(value))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", PUBLIC_OPS)
 def test_each_spoiled_argument_is_named(make_calls, name):
     op, arguments = make_calls()[name]
     op(**arguments)
@@ -41,7 +44,7 @@ def test_each_spoiled_argument_is_named(make_calls, name):
                 op(**arguments | {key: spoiled})
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", PUBLIC_OPS)
 def test_a_wrong_rank_or_device_is_refused(make_calls, name):
     op, arguments = make_calls()[name]
     op(**arguments)
@@ -54,7 +57,7 @@ def test_a_wrong_rank_or_device_is_refused(make_calls, name):
                 op(**arguments | {key: value.to("meta")})
 
 
-@pytest.mark.parametrize("name", [op for op in OPS if op not in ("store", "quantize_query", "localize")])
+@pytest.mark.parametrize("name", [op for op in OPS if "out" in inspect.signature(OPS[op].function).parameters])
 def test_out_is_checked_and_may_be_strided(make_calls, name):
     op, arguments = make_calls()[name]
 

@@ -13,8 +13,8 @@ import torch
 
 import sieveops as so
 from sieveops._data.formats import FORMATS
-from sieveops._dispatch.interface import OPS
 from sieveops._models import MODELS
+from sieveops._ops.catalog import OPS
 from sieveops.dispatch import backends
 
 ROOT = Path(__file__).parents[2]

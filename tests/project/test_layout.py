@@ -1,32 +1,81 @@
-"""Imports run one way."""
+"""Boundaries: imports run one way and never in a circle, and what is private stays so."""
 
 import ast
+import re
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[2] / "sieveops"
+ROOT = Path(__file__).parents[2]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "sieveops").rglob("*.py")
+}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+@cache
+def imports_of(module):
+    """Every name that it imports, in functions too."""
+    names = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+def is_private(part):
+    return part.startswith("_") and not part.startswith("__")
 
 
 @pytest.mark.parametrize(
-    ("files", "barred"),
+    ("layer", "barred"),
     [
-        ("ops/**/*.py", ["backends"]),
-        ("dispatch/**/*.py", ["ops", "backends"]),
-        ("backends/**/*.py", ["ops", "conformance"]),
-        ("conformance/**/*.py", ["backends"]),
-        ("conformance/*oracle*.py", ["ops", "_formats", "_fields", "_planes"]),
+        ("_data", ["_dispatch", "_ops", "backends"]),
+        ("_dispatch", ["_ops", "backends"]),
+        ("_ops", ["backends", "dispatch"]),
+        ("backends", ["ops", "_conformance", "conformance", "dcp", "compat"]),
+        ("_conformance", ["backends"]),
+        ("_conformance.oracles", ["_ops", *(f"_data.{name}" for name in ("formats", "elements", "fields", "planes"))]),
     ],
 )
-def test_a_layer_imports_none_that_is_barred_to_it(files, barred):
-    found = {(path.name, name) for path in PACKAGE.glob(files) for name in imports_of(path)}
+def test_a_layer_imports_none_that_is_barred_to_it(layer, barred):
+    found = {(module, name) for module in MODULES if within(module, f"sieveops.{layer}") for name in imports_of(module)}
     assert found
-    assert [each for each in found if each[1].startswith(tuple(f"sieveops.{name}" for name in barred))] == []
+    assert [each for each in found if any(within(each[1], f"sieveops.{name}") for name in barred)] == []
+
+
+def test_no_imports_form_a_circle():
+    def module_of(name):
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    graph = {module: {module_of(name) for name in imports_of(module)} - {module} for module in MODULES}
+    assert len(list(TopologicalSorter(graph).static_order())) >= len(MODULES)
+
+
+def test_a_private_name_is_imported_only_inside_its_owner():
+    trespasses = []
+    for module in MODULES:
+        for parts in (name.split(".") for name in imports_of(module) if within(name, "sieveops")):
+            owners = (".".join(parts[:depth]) for depth, part in enumerate(parts) if is_private(part))
+            trespasses += [(module, ".".join(parts)) for owner in owners if not within(module, owner)]
+    assert trespasses == []
+
+
+def test_private_pytorch_calls_sit_in_one_module():
+    def uses_them(module):
+        named = re.search(
+            r"\btorch(\.\w+)*\._[A-Za-z]", MODULES[module].read_text(encoding="utf-8").replace("backends.torch", "")
+        )
+        return named or any(
+            within(name, "torch") and any(map(is_private, name.split("."))) for name in imports_of(module)
+        )
+
+    assert list(filter(uses_them, MODULES)) == ["sieveops._torch_internals"]

@@ -1,37 +1,20 @@
-"""The cases: one module for each op or group of ops, one for the promises that all ops share, and random ones."""
+"""The cases. Each module here lists those of an op, or of a few related ones, in its `GROUPS`."""
 
+import pkgutil
 from functools import cache
+from importlib import import_module
 
 from sieveops._conformance.case import Case
-from sieveops._conformance.cases import (
-    ascend,
-    attention,
-    attention_edges,
-    indexer_topk,
-    indices,
-    logits,
-    merges,
-    promises,
-    properties,
-    storage,
-    topk,
-)
-
-_MODULES = (
-    storage,
-    logits,
-    topk,
-    indexer_topk,
-    attention,
-    attention_edges,
-    merges,
-    indices,
-    promises,
-    properties,
-    ascend,
-)
+from sieveops._conformance.promises import TINY_CALLS, Builder
 
 
 @cache
 def all_cases() -> tuple[Case, ...]:
-    return tuple(case for module in _MODULES for cases in module.GROUPS for case in cases)
+    modules = [import_module(each.name) for each in pkgutil.iter_modules(__path__, f"{__name__}.")]
+    return tuple(case for module in modules for cases in module.GROUPS for case in cases)
+
+
+def tiny_calls() -> dict[str, Builder]:
+    """What builds a small call of each op."""
+    all_cases()
+    return TINY_CALLS

@@ -4,7 +4,7 @@ from typing import Any
 
 from sieveops._conformance import builders as build
 from sieveops._conformance.case import QUICK, Cases
-from sieveops._conformance.cases.shapes import add_batch_cases
+from sieveops._conformance.shapes import add_batch_cases
 from sieveops._conformance.trial import Call, Trial
 
 attention, picks = Cases("sparse_attention"), Cases("indexer_topk")

@@ -1,12 +1,15 @@
 """`sparse_attention` over formats, models, shapes and options."""
 
+from functools import partial
 from typing import Any
 
 from sieveops._conformance import builders as build
+from sieveops._conformance import draw, promises
 from sieveops._conformance.builders import BF16, FP16, FP32
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases, label
-from sieveops._conformance.cases.shapes import add_batch_cases, uneven
 from sieveops._conformance.scenes import HOLDINGS, INDEX_FORMATS, KV_FORMATS, can_hold
+from sieveops._conformance.shapes import add_batch_cases, uneven
+from sieveops._conformance.trial import Call, Trial
 from sieveops._data.formats import FORMATS
 from sieveops._models import MODELS, Model
 
@@ -161,3 +164,43 @@ for heads in (16, 64, 128):
         params = {"heads": heads, "k": 512, "lengths": (1100,), "rows": 1100, "format": format}
         cases.add(f"prefill/{format}/h{heads}", QUICK if heads == 64 else FULL, attention, 1, **params)
 cases.add("decode/1m_context", FULL, attention, 1, True, heads=64, k=2048, lengths=(1 << 20, 5))
+
+
+def _random_sparse_attention(t: Trial, roams: bool) -> Call:
+    cache = draw.cache(t, KV_FORMATS if roams else ("fp8_ds_mla", "fp8_ds_v4", "bf16"), roams)
+    pattern = t.random.choice(("sorted", "holes", "late", "window", "all"))
+    return build.sparse_attention(
+        t,
+        heads=draw.size(t, 130) if roams else t.random.choice((8, 12, 16, 32, 64, 96, 128)),
+        k=draw.size(t, 1000) if roams else t.random.choice((128, 512, 1024)),
+        dtype=None if roams else BF16,
+        pattern=pattern,
+        slots=draw.flip(t, 0.3),
+        counts=draw.flip(t, 0.3),
+        sink=draw.flip(t, 0.3),
+        extra={"k": draw.size(t, 300), "pattern": "holes"} if draw.flip(t, 0.2) else None,
+        returns=t.random.choice(("", "lse", "lse,max")),
+        magnitude=t.random.choice((0.1, 1, 30)),
+        spread=t.random.choice((0.1, 2, 6)),
+        **cache,
+        **draw.requests(t, 1200, 4),
+    )
+
+
+draw.add_random_cases(cases, _random_sparse_attention, 32)
+_WINDOWED: dict[str, Any] = {"format": "fp8_ds_v4", "pattern": "window", "k": 128, "sink": True, "heads": 64}
+promises.add_promises(
+    cases,
+    tiny=partial(build.sparse_attention, rows=(2, 1), k=32, rope=64, counts=True, sink=True),
+    serving={
+        "": promises.over(build.sparse_attention, promises.LENGTHS, heads=128, k=2048),
+        "ragged": promises.over(
+            build.sparse_attention, promises.LENGTHS, k=2048, format="bf16", counts=True, **promises.RAGGED
+        ),
+        "two_caches": promises.over(
+            build.sparse_attention, promises.LENGTHS, extra={"k": 512, "ratio": 4}, **_WINDOWED
+        ),
+    },
+    largest=partial(build.sparse_attention, heads=64, k=2048, **promises.WIDE),
+    growing=partial(build.sparse_attention, heads=64, k=2048, pattern="holes"),
+)

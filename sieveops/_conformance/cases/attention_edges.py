@@ -9,9 +9,9 @@ from sieveops import ops
 from sieveops._conformance import builders as build
 from sieveops._conformance.builders import BF16
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases
-from sieveops._conformance.cases.shapes import MIB, many_requests, peak_memory_within, uneven, with_batch
 from sieveops._conformance.cases.storage import far_cache
 from sieveops._conformance.scenes import INT32_MAX, empty_cache, fill, garbage
+from sieveops._conformance.shapes import MIB, many_requests, peak_memory_within, uneven, with_batch
 from sieveops._conformance.trial import Call, Trial, same_results
 from sieveops._data.batch import Batch
 from sieveops.conformance import compare, oracle

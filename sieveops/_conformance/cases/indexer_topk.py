@@ -1,13 +1,15 @@
 """`indexer_topk`."""
 
 import math
+from functools import partial
 from typing import Any
 
 from sieveops._conformance import builders as build
+from sieveops._conformance import draw, promises
 from sieveops._conformance.builders import BF16
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases
-from sieveops._conformance.cases.shapes import MIB, add_batch_cases, many_requests, peak_memory_within, uneven
 from sieveops._conformance.scenes import INDEX_FORMATS, INT32_MAX, PLAIN_FORMATS, empty_cache
+from sieveops._conformance.shapes import MIB, add_batch_cases, many_requests, peak_memory_within, uneven
 from sieveops._conformance.trial import Call, Trial, same_results, verifier_of
 from sieveops._data.batch import Batch
 from sieveops._models import MODELS
@@ -123,4 +125,23 @@ def _within_budget(t: Trial, rows: int, keys: int, heads: int, budget: int) -> N
 cases.add("memory/512x32k", QUICK, _within_budget, gpus=1, rows=512, keys=32768, heads=32, budget=48 * MIB)
 cases.add(
     "memory/4096x256k", FULL, _within_budget, gpus=1, is_heavy=True, rows=4096, keys=262144, heads=4, budget=256 * MIB
+)
+
+
+def _random_indexer_topk(t: Trial, roams: bool) -> Call:
+    k = draw.size(t, 3000) if roams else t.random.choice((512, 1024, 2048))
+    workspace = t.random.choice((1 << 18, 256 << 20))
+    return build.indexer_topk(t, k=k, scores=draw.flip(t), workspace=workspace, **draw.scoring(t, roams))
+
+
+draw.add_random_cases(cases, _random_indexer_topk, 32)
+promises.add_promises(
+    cases,
+    tiny=partial(build.indexer_topk, rows=2, heads=32, k=66),
+    serving={
+        "": promises.over(build.indexer_topk, promises.LENGTHS),
+        "ragged": promises.over(build.indexer_topk, promises.LENGTHS, heads=32, scores=True, **promises.RAGGED),
+    },
+    largest=partial(build.indexer_topk, **promises.WIDE),
+    growing=build.indexer_topk,
 )

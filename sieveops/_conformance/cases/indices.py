@@ -1,13 +1,15 @@
 """`to_slots`, `window_indices` and `localize`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sieveops import ops
 from sieveops._conformance import builders as build
+from sieveops._conformance import draw, promises
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases
-from sieveops._conformance.cases.shapes import add_batch_cases, uneven
 from sieveops._conformance.scenes import INT32_MAX, empty_cache, garbage
+from sieveops._conformance.shapes import add_batch_cases, uneven
 from sieveops._conformance.trial import Call, Trial
 from sieveops._data.batch import Batch
 from sieveops.conformance import compare
@@ -77,3 +79,46 @@ for rows, k, size in (
 
 slots.add("garbage/positions/int64", QUICK, _wide_positions, builder=build.to_slots)
 shards.add("garbage/positions/int64", QUICK, _wide_positions, builder=build.localize)
+
+
+def _random_to_slots(t: Trial, _: bool) -> Call:
+    return build.to_slots(t, k=draw.size(t, 3000), page_size=draw.size(t, 256), **draw.requests(t, 5000, 40))
+
+
+draw.add_random_cases(slots, _random_to_slots, 8)
+promises.add_promises(
+    slots,
+    tiny=partial(build.to_slots, rows=(2, 1), kind="packed"),
+    serving={"": promises.over(build.to_slots, promises.LENGTHS, k=2048)},
+    largest=partial(build.to_slots, **promises.WIDE),
+    growing=partial(build.to_slots, k=2048),
+)
+
+
+def _random_window_indices(t: Trial, _: bool) -> Call:
+    return build.window_indices(t, draw.size(t, 300), draw.size(t, 3000))
+
+
+draw.add_random_cases(windows, _random_window_indices, 8)
+promises.add_promises(
+    windows,
+    tiny=build.window_indices,
+    serving={"": build.window_indices},
+    largest=partial(build.window_indices, rows=promises.MOST_ROWS),
+)
+
+
+def _random_localize(t: Trial, _: bool) -> Call:
+    world_size = draw.size(t, 16)
+    return build.localize(
+        t, draw.size(t, 40), draw.size(t, 3000), t.random.randrange(world_size), world_size, draw.size(t, 128)
+    )
+
+
+draw.add_random_cases(shards, _random_localize, 8)
+promises.add_promises(
+    shards,
+    tiny=build.localize,
+    serving={"": partial(build.localize, k=2048)},
+    largest=partial(build.localize, rows=promises.MOST_ROWS),
+)

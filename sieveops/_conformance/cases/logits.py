@@ -1,15 +1,16 @@
 """`indexer_logits`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
 from sieveops import ops
 from sieveops._conformance import builders as build
-from sieveops._conformance.builders import BF16, FP16, FP32
+from sieveops._conformance import draw, promises
+from sieveops._conformance.builders import BF16, FLOATS, FP16, FP32
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases, label
-from sieveops._conformance.cases.shapes import add_batch_cases, many_requests, uneven, with_batch
 from sieveops._conformance.scenes import (
     HOLDINGS,
     INDEX_FORMATS,
@@ -21,10 +22,11 @@ from sieveops._conformance.scenes import (
     fill,
     random_rows,
 )
+from sieveops._conformance.shapes import add_batch_cases, many_requests, uneven, with_batch
 from sieveops._conformance.trial import Call, Trial
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._models import MODELS
 from sieveops.conformance import compare, oracle
 
@@ -255,3 +257,20 @@ def _far_pages(t: Trial) -> None:
     far.copy_(near[call["batch"].block_table[0]].expand(3, 64, 132))
     batch = Batch(t.ints([190]), t.ints([[2, 0, 1]]))
     t.check_unguarded(call.but(cache=PagedCache("fp8_index", far), batch=batch))
+
+
+def _random_indexer_logits(t: Trial, roams: bool) -> Call:
+    return build.indexer_logits(t, out_dtype=t.random.choice(FLOATS), clean=draw.flip(t), **draw.scoring(t, roams))
+
+
+draw.add_random_cases(cases, _random_indexer_logits, 32)
+promises.add_promises(
+    cases,
+    tiny=partial(build.indexer_logits, rows=(2, 1), heads=32),
+    serving={
+        "": promises.over(build.indexer_logits, promises.LENGTHS),
+        "ragged": promises.over(build.indexer_logits, promises.LENGTHS, heads=32, **promises.RAGGED),
+    },
+    largest=partial(build.indexer_logits, **promises.WIDE),
+    growing=build.indexer_logits,
+)

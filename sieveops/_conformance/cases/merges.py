@@ -1,12 +1,14 @@
 """`merge_partials` and `merge_topk`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
 from sieveops import ops
 from sieveops._conformance import builders as build
+from sieveops._conformance import draw, promises
 from sieveops._conformance.builders import FLOATS, FP32, SCORES
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases, label
 from sieveops._conformance.scenes import INT32_MAX
@@ -106,3 +108,32 @@ def _largest_positions(t: Trial) -> Call:
     call = build.merge_topk(t, values="few_levels", stride=INT32_MAX // 120)
     call["positions"][0, :, 0], call["scores"][0, :, 0] = INT32_MAX, 5
     return call
+
+
+def _random_merge_partials(t: Trial, roams: bool) -> Call:
+    shape = draw.size(t, 20), draw.size(t, 20), draw.size(t, 40), draw.size(t, 600) if roams else 512
+    return build.merge_partials(t, *shape, dtype=t.random.choice(FLOATS), sink=draw.flip(t))
+
+
+draw.add_random_cases(partials, _random_merge_partials, 16)
+promises.add_promises(
+    partials,
+    tiny=partial(build.merge_partials, rows=2, heads=3, sink=True),
+    serving={"": partial(build.merge_partials, parts=8, heads=64)},
+    largest=partial(build.merge_partials, rows=promises.MOST_ROWS),
+)
+
+
+def _random_merge_topk(t: Trial, roams: bool) -> Call:
+    width, k = (draw.size(t, 3000), draw.size(t, 3000)) if roams else (t.random.choice((512, 2048)),) * 2
+    values = t.random.choice(list(SCORES))
+    return build.merge_topk(t, draw.size(t, 9), draw.size(t, 9), width, k, values=values, is_sorted=not roams)
+
+
+draw.add_random_cases(candidates, _random_merge_topk, 16)
+promises.add_promises(
+    candidates,
+    tiny=build.merge_topk,
+    serving={"": partial(build.merge_topk, parts=4, width=2048, k=2048, is_sorted=True)},
+    largest=partial(build.merge_topk, rows=promises.MOST_ROWS),
+)

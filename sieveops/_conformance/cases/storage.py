@@ -1,20 +1,30 @@
 """`store`, `gather` and `quantize_query`."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sieveops import ops
 from sieveops._conformance import builders as build
+from sieveops._conformance import draw, promises
 from sieveops._conformance.buffers import copy_of
 from sieveops._conformance.builders import BF16, FLOATS, FP16, FP32
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases, label
-from sieveops._conformance.oracle_bytes import parts_of
-from sieveops._conformance.scenes import HOLDINGS, PLAIN_FORMATS, can_hold, empty_cache, fill, garbage
+from sieveops._conformance.oracles.stored_bytes import parts_of
+from sieveops._conformance.scenes import (
+    HOLDINGS,
+    PLAIN_FORMATS,
+    can_hold,
+    empty_cache,
+    fill,
+    garbage,
+)
 from sieveops._conformance.trial import Call, Trial, same_memory
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops.conformance import compare, oracle
 
 store, gather, quantize = GROUPS = Cases("store"), Cases("gather"), Cases("quantize_query")
@@ -178,3 +188,50 @@ for dtype in (E4M3, torch.int8):
         name = f"shape/{rows}x{heads}x{dim}/{label(dtype)}"
         quantize.add(name, QUICK, build.quantize_query, rows=rows, heads=heads, dim=dim, dtype=dtype)
 quantize.add("shape/70000x4x128", FULL, build.quantize_query, gpus=1, rows=70000, heads=4)
+
+
+def _random_store(t: Trial, roams: bool) -> Call:
+    return build.store(
+        t, count=draw.size(t, 300), dtype=t.random.choice(FLOATS), **draw.cache(t, tuple(FORMATS), roams)
+    )
+
+
+draw.add_random_cases(store, _random_store, 16)
+promises.add_promises(
+    store,
+    tiny=partial(build.store, rope=64),
+    serving={
+        "": partial(build.store, count=40, page_size=64),
+        "index": partial(build.store, format="fp8_index", count=40, page_size=64),
+    },
+    largest=partial(build.store, count=promises.MOST_TOKENS, page_size=1),
+)
+
+
+def _random_gather(t: Trial, roams: bool) -> Call:
+    shape = [draw.size(t, 20) for _ in range(t.random.randint(1, 2))]
+    cache = draw.cache(t, tuple(FORMATS), roams)
+    return build.gather(t, shape=shape, dtype=t.random.choice(FLOATS), any_scales=draw.flip(t), **cache)
+
+
+draw.add_random_cases(gather, _random_gather, 16)
+promises.add_promises(
+    gather,
+    tiny=partial(build.gather, shape=(3, 5)),
+    serving={"": partial(build.gather, shape=(300,), page_size=64)},
+    largest=partial(build.gather, shape=(promises.MOST_TOKENS,), page_size=1),
+)
+
+
+def _random_quantize_query(t: Trial, roams: bool) -> Call:
+    shape = draw.size(t, 40), draw.size(t, 70), draw.size(t, 300) if roams else 128
+    return build.quantize_query(t, *shape, t.random.choice(FLOATS), t.random.choice((E4M3, torch.int8)))
+
+
+draw.add_random_cases(quantize, _random_quantize_query, 8)
+promises.add_promises(
+    quantize,
+    tiny=partial(build.quantize_query, heads=8),
+    serving={"": build.quantize_query},
+    largest=partial(build.quantize_query, rows=promises.MOST_ROWS),
+)

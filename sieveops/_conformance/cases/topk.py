@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from sieveops import ops
 from sieveops._conformance import builders as build
-from sieveops._conformance.builders import BF16, FP16, SCORES
+from sieveops._conformance import draw, promises
+from sieveops._conformance.builders import BF16, FLOATS, FP16, SCORES
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases, label
 from sieveops._conformance.scenes import INT32_MAX
 from sieveops._conformance.trial import Call, Trial
@@ -124,3 +126,22 @@ def _far_rows(t: Trial) -> None:
     stride = 2**30 + 2**20
     scores = torch.empty(2 * stride + 5000, dtype=BF16, device=t.home).as_strided((3, 5000), (stride, 1))
     t.check_unguarded(Call(ops.topk, scores=scores.copy_(t.normal(3, 5000)), k=2048))
+
+
+def _random_topk(t: Trial, roams: bool) -> Call:
+    k = draw.size(t, 5000) if roams else t.random.choice((512, 1024, 2048))
+    params: dict[str, Any] = {"values": t.random.choice(list(SCORES)), "starts": draw.flip(t), "scores": draw.flip(t)}
+    dtype, lengths = t.random.choice(FLOATS) if roams else torch.float32, t.random.choice((None, "uneven"))
+    return build.topk(t, draw.size(t, 20), k // 2 + draw.size(t, 100_000), k, dtype=dtype, lengths=lengths, **params)
+
+
+draw.add_random_cases(cases, _random_topk, 32)
+promises.add_promises(
+    cases,
+    tiny=partial(build.topk, rows=3, lengths="uneven", starts=True, scores=True),
+    serving={
+        "": partial(build.topk, rows=4, width=70000, k=2048, lengths="uneven", values="rectified"),
+        "many_rows": partial(build.topk, rows=140, width=9000, k=2048, lengths="uneven", scores=True),
+    },
+    largest=partial(build.topk, rows=promises.MOST_ROWS, width=promises.LONGEST, k=2048, lengths="uneven"),
+)

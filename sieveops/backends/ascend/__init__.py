@@ -9,22 +9,20 @@ from torch import Tensor
 from sieveops.backends.ascend import attention, indexer, merge, support, vendor
 from sieveops.backends.ascend.chips import CHIPS, Chip
 from sieveops.backends.ascend.routes import HERE
-from sieveops.backends.torch import TorchBackend, storage
+from sieveops.backends.table import TableBackend
+from sieveops.backends.torch import TORCH_OPS, in_pytorch, storage
 from sieveops.dispatch import (
     Backend,
     Combination,
     IndexerLogitsCall,
-    IndexerTopkCall,
     MergePartialsCall,
-    SparseAttentionCall,
     StoreCall,
     Support,
 )
 
 
-class AscendBackend(TorchBackend):
+class AscendBackend(TableBackend):
     family = "ascend"
-    features = TorchBackend.features - {"batch_invariant"}
     verification = (
         "checked against torch_npu's real schemas and wrappers with modelled kernels; "
         "never run on Ascend hardware; no speed figures"
@@ -33,33 +31,46 @@ class AscendBackend(TorchBackend):
     def __init__(self, chip: Chip) -> None:
         self.name = f"ascend_{chip.name}"
         self._chip = chip
+        own = {
+            "store": in_pytorch(_store, *TORCH_OPS["store"].features),
+            "indexer_logits": in_pytorch(_indexer_logits, *TORCH_OPS["indexer_logits"].features),
+            "indexer_topk": in_pytorch(lambda call: indexer.indexer_topk(call, chip), "return_scores"),
+            "sparse_attention": in_pytorch(
+                lambda call: attention.sparse_attention(call, chip),
+                "q_rope",
+                "counts",
+                "sink",
+                "no_indices",
+                "extra_cache",
+                "value_dim",
+                "return_lse",
+                "return_max",
+            ),
+            "merge_partials": in_pytorch(lambda call: _merge_partials(call, chip), "sink"),
+        }
+        super().__init__(TORCH_OPS | own)
 
     def supports_combination(self, combination: Combination) -> Support:
         return support.answer(self._chip, combination)
 
-    def sparse_attention(self, call: SparseAttentionCall) -> None:
-        with torch._C._DisableAutocast():
-            attention.sparse_attention(call, self._chip)
 
-    def indexer_topk(self, call: IndexerTopkCall) -> None:
-        with torch._C._DisableAutocast():
-            indexer.indexer_topk(call, self._chip)
+def _indexer_logits(call: IndexerLogitsCall) -> None:
+    _warn_of_slow_logits()
+    TORCH_OPS["indexer_logits"].run(call)
 
-    def indexer_logits(self, call: IndexerLogitsCall) -> None:
-        _warn_of_slow_logits()
-        super().indexer_logits(call)
 
-    def merge_partials(self, call: MergePartialsCall) -> None:
-        if support.merge_objection(self._chip, HERE, call.outs.shape[0], call.outs.shape[3]):
-            return super().merge_partials(call)
-        with torch._C._DisableAutocast():
-            merge.merge_partials(call)
+def _merge_partials(call: MergePartialsCall, chip: Chip) -> None:
+    if support.merge_objection(chip, HERE, call.outs.shape[0], call.outs.shape[3]):
+        TORCH_OPS["merge_partials"].run(call)
+    else:
+        merge.merge_partials(call)
 
-    def store(self, call: StoreCall) -> None:
-        if vendor.obstacle(vendor.SCATTER):
-            return super().store(call)
-        with torch._C._DisableAutocast():
-            storage.store(call, _scatter_rows)
+
+def _store(call: StoreCall) -> None:
+    if vendor.obstacle(vendor.SCATTER):
+        storage.store(call)
+    else:
+        storage.store(call, _scatter_rows)
 
 
 def _scatter_rows(memory: Tensor, rows: Tensor, updates: Tensor) -> None:

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
+from sieveops._data.chunks import runs
 from sieveops._data.fields import read_field
 from sieveops.backends.ascend import vendor
 from sieveops.backends.ascend.chips import LATENT, ROPE, Chip
 from sieveops.backends.ascend.routes import HERE, MAX_COLUMNS, MAX_ROPE_FREE_SLOTS, Keys, Route, Wants, choose
-from sieveops.backends.torch import limits
 from sieveops.backends.torch.attention import finish, zero_if_empty
 from sieveops.backends.torch.indices import BYTES_PER_INDEX, RowView
 from sieveops.backends.torch.storage import BYTES_PER_ELEMENT, inside, read_rows
@@ -126,7 +126,7 @@ class _Source:
         """The output with its statistics, for each block of columns."""
         heads = latent.shape[1]
         attend = self._attend_flat if self.route is Route.FLAT else self._attend_gathered
-        for columns in limits.runs(self.columns, MAX_COLUMNS):
+        for columns in runs(self.columns, MAX_COLUMNS):
             slots, counts = self._compacted_slots(rows, columns)
             out, peak, total = attend(latent, rope, slots, counts)
             out = out.view(len(slots), -1, LATENT)[:, :heads]
@@ -248,7 +248,7 @@ def sparse_attention(call: SparseAttentionCall, chip: Chip) -> None:
     paged = any(source.route in (Route.PROMISED, Route.PAGED) for source in sources)
     query_bytes = heads * (LATENT + ROPE) * (8 if paged else 20)
     row_bytes = query_bytes + max((source.row_bytes for source in sources), default=0)
-    for rows in limits.runs(num_rows, max(_SCRATCH_BYTES // row_bytes, 1)):
+    for rows in runs(num_rows, max(_SCRATCH_BYTES // row_bytes, 1)):
         latent, rope = _split(call.q[rows], None if call.q_rope is None else call.q_rope[rows])
         if paged:
             call.out[rows] = sources[0].attend_paged(rows, latent, rope)[..., : call.value_dim]

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import E4M3
+from sieveops._data.chunks import runs
+from sieveops._data.elements import E4M3
 from sieveops.backends.ascend import vendor
 from sieveops.backends.ascend.chips import INDEX_DIM, Chip
-from sieveops.backends.torch import codec, limits
+from sieveops.backends.torch import codec
 from sieveops.backends.torch.indices import BYTES_PER_INDEX, RowView
 from sieveops.backends.torch.storage import BYTES_PER_ELEMENT, read_factored
 from sieveops.dispatch import IndexerTopkCall
@@ -32,7 +33,7 @@ def indexer_topk(call: IndexerTopkCall, chip: Chip) -> None:
     row_bytes = (call.k + pages) * BYTES_PER_INDEX + chip.indexer_heads[-1] * INDEX_DIM * 4
     if call.return_scores:
         row_bytes += (call.k + heads) * INDEX_DIM * BYTES_PER_ELEMENT + call.k * heads * 8
-    for rows in limits.runs(num_rows, max(call.max_workspace_bytes // row_bytes, 1)):
+    for rows in runs(num_rows, max(call.max_workspace_bytes // row_bytes, 1)):
         call.out[rows] = _pick(call, chip, view, rows, pages) if pages else -1
         if call.out_scores is not None:
             call.out_scores[rows] = _rescore(call, view, rows) if pages else -torch.inf
@@ -124,6 +125,6 @@ def _rescore(call: IndexerTopkCall, view: RowView, rows: slice) -> Tensor:
     """The fp32 logits of the chosen positions: the vendor returns none for a paged cache."""
     slots, seen = view.translate(rows, call.out[rows])
     keys, scales = read_factored(call.cache, torch.where(seen, slots, 0), INDEX_DIM)
-    dots = torch.bmm(codec.decode(call.q[rows], call.q.dtype), keys.mT)
+    dots = torch.bmm(codec.widen(call.q[rows]), keys.mT)
     scores = dots.relu_().mul_(call.weights[rows, :, None]).sum(1)
     return torch.where(seen, scores if scales is None else scores * scales[..., 0], -torch.inf)

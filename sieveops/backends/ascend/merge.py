@@ -2,6 +2,7 @@
 
 import torch
 
+from sieveops._data.chunks import runs
 from sieveops.backends.ascend import vendor
 from sieveops.backends.torch import limits
 from sieveops.dispatch import MergePartialsCall
@@ -12,7 +13,7 @@ _WEIGHTLESS = -1e4  # its exp is 0, and unlike -inf it gives no NaN when every p
 
 def merge_partials(call: MergePartialsCall) -> None:
     parts, num_rows, heads, dim = call.outs.shape
-    for rows in limits.runs(num_rows, limits.fitting((parts + 1) * heads * dim * 6, call.out.device)):
+    for rows in runs(num_rows, limits.fitting((parts + 1) * heads * dim * 6, call.out.device)):
         lses, outs = call.lses[:, rows], call.outs[:, rows]
         empty = ~lses.isfinite()
         peak = lses.masked_fill(empty, -torch.inf).amax(0)

@@ -8,9 +8,9 @@ from sieveops._data.formats import FORMATS
 from sieveops.backends.ascend import vendor
 from sieveops.backends.ascend.chips import INDEX_DIM, LATENT, PAGE_SIZES, ROPE, Chip
 from sieveops.backends.ascend.routes import HERE, MAX_ROPE_FREE_SLOTS, USUAL, Installed, Keys, Route, Wants, choose
+from sieveops.backends.priorities import Priority
 from sieveops.dispatch import CacheTraits, Combination, Hardware, Support
 
-_PRIORITY = 50
 _MAX_K = 2048
 _LARGER_K = range(3072, 8193, 1024)  # on unquantised keys only
 
@@ -24,10 +24,10 @@ def answer(chip: Chip, combination: Combination) -> Support:
     elif combination.op == "indexer_topk":
         objections, notes = _indexer_objections, _indexer_notes
     else:
-        return Support.yes(_PRIORITY, (_other_note(chip, installed, combination),))
+        return Support.yes(Priority.ASCEND, (_other_note(chip, installed, combination),))
     if reasons := list(objections(chip, installed, combination)):
         return Support.no(*reasons)
-    return Support.yes(_PRIORITY, tuple(notes(chip, installed, combination)))
+    return Support.yes(Priority.ASCEND, tuple(notes(chip, installed, combination)))
 
 
 def _wrong_hardware(chip: Chip, hardware: Hardware) -> str | None:

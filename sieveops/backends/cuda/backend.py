@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from sieveops._dispatch.interface import FEATURES
 from sieveops.backends.cuda.jit import KernelSpec, toolchain_problem
-from sieveops.dispatch import Backend, Combination, Hardware, Support
-
-_PRIORITY = 50
+from sieveops.backends.priorities import Priority
+from sieveops.backends.table import Serves, TableBackend
+from sieveops.dispatch import Combination, Hardware, Support
 
 
 class OpModule(Protocol):
     """A module that runs one op. It imports neither the CUDA bindings nor Triton until it runs."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The optional arguments that it has implemented."""
 
     def objections(self, combination: Combination) -> list[str]:
         """Why it cannot run such a call, with the values at fault."""
@@ -24,19 +27,17 @@ class OpModule(Protocol):
         """Every kernel that `run` may compile, for the compile gate."""
 
 
-class CudaBackend(Backend):
+class CudaBackend(TableBackend):
     family = "cuda"
-    features = FEATURES
     chips: tuple[str, ...]
 
     def __init__(self, ops: Mapping[str, OpModule]) -> None:
+        super().__init__({op: Serves(module.run, *module.features) for op, module in ops.items()})
         self._ops = ops
-        for op, module in ops.items():
-            setattr(self, op, module.run)
 
     def supports_combination(self, combination: Combination) -> Support:
         reasons = self.hardware_objections(combination.hardware) or self._ops[combination.op].objections(combination)
-        return Support.no(*reasons) if reasons else Support.yes(_PRIORITY)
+        return Support.no(*reasons) if reasons else Support.yes(Priority.CUDA)
 
     def hardware_objections(self, hardware: Hardware) -> list[str]:
         if hardware.name not in self.chips:

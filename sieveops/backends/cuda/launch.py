@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sieveops._torch_internals import current_raw_stream
 from sieveops.backends.cuda.jit import KernelSpec, cubin_for
 
 _PARAMS_PADDING = 128  # the driver reads sizeof(Params), which alignment may round up
@@ -62,7 +63,7 @@ class Kernel:
         self._params.pack_into(buffer, 0, *params)
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-        config.hStream = _stream(torch._C._cuda_getCurrentRawStream(self._device))
+        config.hStream = _stream(current_raw_stream(self._device))
         (status,) = self._driver.cuLaunchKernelEx(config, self._function, pointers, 0)
         if status:
             raise RuntimeError(f"launching {self._name} on grid {grid} failed with {status.name}")

@@ -3,41 +3,58 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from sieveops._dispatch.interface import FEATURES
-from sieveops.backends.torch import attention, indices, logits, storage
-from sieveops.backends.torch import topk as picking
+from sieveops._torch_internals import autocast_off
+from sieveops.backends.priorities import Priority
+from sieveops.backends.table import Serves, TableBackend
+from sieveops.backends.torch import attention, indices, logits, steps, storage, topk
 from sieveops.dispatch import Backend, Combination, Support
 
 
-def _without_autocast(op: Callable[[Any], None]) -> Callable[[Any, Any], None]:
-    def method(self: Backend, call: Any) -> None:
-        with torch._C._DisableAutocast():
-            op(call)
+def in_pytorch(run: Callable[[Any], None], *features: str) -> Serves:
+    """A table's row for a function made of PyTorch ops, which autocast must not reach."""
 
-    return method
+    def without_autocast(call: Any) -> None:
+        with autocast_off():
+            run(call)
+
+    return Serves(without_autocast, *features)
 
 
-class TorchBackend(Backend):
+TORCH_OPS = {
+    "store": in_pytorch(storage.store, "rope"),
+    "gather": in_pytorch(storage.gather),
+    "quantize_query": in_pytorch(storage.quantize_query),
+    "indexer_logits": in_pytorch(logits.indexer_logits, "out_dtype"),
+    "topk": in_pytorch(topk.topk, "lengths", "column_starts", "return_scores"),
+    "merge_topk": in_pytorch(topk.merge_topk),
+    "sparse_attention": in_pytorch(
+        attention.sparse_attention,
+        "q_rope",
+        "counts",
+        "sink",
+        "no_indices",
+        "extra_cache",
+        "value_dim",
+        "batch_invariant",
+        "return_lse",
+        "return_max",
+    ),
+    "merge_partials": in_pytorch(attention.merge_partials, "sink"),
+    "to_slots": in_pytorch(indices.to_slots),
+    "window_indices": in_pytorch(indices.window_indices),
+    "localize": in_pytorch(indices.localize),
+    "shard_lengths": in_pytorch(steps.shard_lengths),
+    "shard_candidates": in_pytorch(steps.shard_candidates),
+    "shift_logits": in_pytorch(steps.shift_logits),
+}
+
+
+class TorchBackend(TableBackend):
     name = "torch"
-    features = FEATURES
     verification = "conformance suite run on a CPU"
 
     def supports_combination(self, combination: Combination) -> Support:
-        return Support.yes(priority=0)
-
-    store = _without_autocast(storage.store)
-    gather = _without_autocast(storage.gather)
-    quantize_query = _without_autocast(storage.quantize_query)
-    indexer_logits = _without_autocast(logits.indexer_logits)
-    topk = _without_autocast(picking.topk)
-    merge_topk = _without_autocast(picking.merge_topk)
-    sparse_attention = _without_autocast(attention.sparse_attention)
-    merge_partials = _without_autocast(attention.merge_partials)
-    to_slots = _without_autocast(indices.to_slots)
-    window_indices = _without_autocast(indices.window_indices)
-    localize = _without_autocast(indices.localize)
+        return Support.yes(Priority.TORCH)
 
 
-BACKENDS: list[Backend] = [TorchBackend()]
+BACKENDS: list[Backend] = [TorchBackend(TORCH_OPS)]

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sieveops._data.batch import Batch
-from sieveops._data.cache import PagedCache
+from sieveops._data.chunks import runs
+from sieveops._data.key_source import KeySource
 from sieveops.backends.torch import limits
 from sieveops.backends.torch.indices import RowView
 from sieveops.backends.torch.storage import BYTES_PER_ELEMENT, inside, read_rows
@@ -22,9 +22,8 @@ _KEYS_PER_TILE = 256
 class _Keys:
     """One cache with the arguments that say which of its tokens each row attends to."""
 
-    def __init__(
-        self, cache: PagedCache, indices: Tensor | None, counts: Tensor | None, batch: Batch | None, num_rows: int
-    ) -> None:
+    def __init__(self, source: KeySource, num_rows: int) -> None:
+        cache, indices, counts, batch = source
         self._cache, self._indices, self._counts = cache, indices, counts
         self._view = None if batch is None else RowView(batch, cache, num_rows)
 
@@ -37,7 +36,7 @@ class _Keys:
     def tiles(self, rows: slice, width: int, fixed_shape: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields fp32 keys `[rows, n, width]`, and which of them are attended to; the others are zeros."""
         device = self._cache.device
-        for run in limits.runs(self.num_columns(rows), _KEYS_PER_TILE):
+        for run in runs(self.num_columns(rows), _KEYS_PER_TILE):
             columns = torch.arange(run.start, run.stop, device=device)
             indices = columns.expand(rows.stop - rows.start, -1) if self._indices is None else self._indices[rows, run]
             if self._counts is not None:
@@ -54,12 +53,10 @@ class _Keys:
 
 def sparse_attention(call: SparseAttentionCall) -> None:
     num_rows, heads, _ = call.q.shape
-    sources = [_Keys(call.cache, call.indices, call.counts, call.batch, num_rows)]
-    if call.extra_cache is not None:
-        sources.append(_Keys(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch, num_rows))
+    sources = [_Keys(source, num_rows) for source in call.sources]
     keys = min(max(source.num_columns(slice(None)) for source in sources), _KEYS_PER_TILE)
     row_bytes = (keys + heads) * call.cache.dim * BYTES_PER_ELEMENT + keys * heads * 24
-    for rows in limits.runs(num_rows, 1 if call.batch_invariant else limits.fitting(row_bytes, call.q.device)):
+    for rows in runs(num_rows, 1 if call.batch_invariant else limits.fitting(row_bytes, call.q.device)):
         _attend(call, sources, rows)
 
 
@@ -92,7 +89,7 @@ def merge_partials(call: MergePartialsCall) -> None:
         call.out.zero_()
         call.out_lse.fill_(-torch.inf)
         return
-    for rows in limits.runs(num_rows, limits.fitting((parts + 1) * heads * dim * 12, call.out.device)):
+    for rows in runs(num_rows, limits.fitting((parts + 1) * heads * dim * 12, call.out.device)):
         lses = call.lses[:, rows, :, None]
         present = lses.isfinite()
         lses = torch.where(present, lses, -torch.inf)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
+from sieveops._data.chunks import runs
 from sieveops.backends.torch import limits
 from sieveops.backends.torch.storage import inside
 from sieveops.dispatch import LocalizeCall, ToSlotsCall, WindowIndicesCall
@@ -63,7 +64,7 @@ def marked_columns(marks: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _row_tiles(out: Tensor) -> list[slice]:
-    return list(limits.runs(len(out), limits.fitting(out.shape[1] * BYTES_PER_INDEX, out.device)))
+    return list(runs(len(out), limits.fitting(out.shape[1] * BYTES_PER_INDEX, out.device)))
 
 
 def to_slots(call: ToSlotsCall) -> None:

@@ -1,10 +1,8 @@
 """What a device allows, and how work is cut to fit it."""
 
-from collections.abc import Iterator
-
 import torch
 
-from sieveops._dispatch.calls import DEFAULT_SCRATCH_BYTES
+from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES
 
 _HOST_TILE_BYTES = 16 << 20  # larger tiles fall out of a CPU's caches
 
@@ -28,7 +26,3 @@ def fitting(item_bytes: int, device: torch.device, scratch_bytes: int = DEFAULT_
     """How many items one tile may hold: at least one."""
     budget = min(scratch_bytes, _HOST_TILE_BYTES) if is_host(device) else scratch_bytes
     return max(budget // max(item_bytes, 1), 1)
-
-
-def runs(stop: int, step: int, start: int = 0) -> Iterator[slice]:
-    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sieveops._data.chunks import runs
 from sieveops.backends.torch import codec, limits
 from sieveops.backends.torch.indices import BYTES_PER_INDEX, RowView
 from sieveops.backends.torch.storage import BYTES_PER_ELEMENT, inside, read_factored
@@ -35,8 +36,8 @@ def indexer_logits(call: IndexerLogitsCall) -> None:
         column_bytes = key_bytes + together * cell_bytes
         step = max(fitting(2 * column_bytes), _FEWEST_COLUMNS)
         groups = fitting(together * query_bytes + min(longest, step) * column_bytes) if together == group else 1
-        for block in limits.runs(span.stop, groups * group, span.start):
-            for rows in limits.runs(block.stop, groups * together, block.start):
+        for block in runs(span.stop, groups * group, span.start):
+            for rows in runs(block.stop, groups * together, block.start):
                 _score_rows(call, view, rows, min(together, rows.stop - rows.start), step)
 
 
@@ -60,9 +61,9 @@ def _equal_groups(call: IndexerLogitsCall, view: RowView) -> Iterator[tuple[slic
 def _score_rows(call: IndexerLogitsCall, view: RowView, rows: slice, group: int, step: int) -> None:
     _, heads, dim = call.q.shape
     device, dtype = call.q.device, limits.matmul_dtype(call.q.device)
-    queries = codec.decode(call.q[rows], call.q.dtype).to(dtype).reshape(-1, group * heads, dim)
+    queries = codec.widen(call.q[rows]).to(dtype).reshape(-1, group * heads, dim)
     weights = call.weights[rows].to(dtype).reshape(-1, group, heads, 1)
-    for columns in limits.runs(view.longest(rows), step):
+    for columns in runs(view.longest(rows), step):
         positions = torch.arange(columns.start, columns.stop, device=device)
         slots = view.slots(slice(rows.start, rows.stop, group), positions)
         stored = inside(slots, call.cache)

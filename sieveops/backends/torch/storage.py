@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from sieveops._data.cache import PagedCache
+from sieveops._data.chunks import runs
+from sieveops._data.elements import QUERY_CODECS, Elements
 from sieveops._data.fields import locate_slots, read_field
 from sieveops.backends.torch import codec, limits
 from sieveops.dispatch import GatherCall, QuantizeQueryCall, StoreCall
@@ -19,14 +21,14 @@ def read_factored(cache: PagedCache, slots: Tensor, width: int) -> tuple[Tensor,
     The slots must lie inside the cache.
     """
     layout, fields = cache.layout, cache.fields
-    values = codec.decode(read_field(fields.values, slots), layout.values.dtype)
+    values = codec.decode(read_field(fields.values, slots), layout.values.element)
     if layout.scales:
-        scales = codec.decode(read_field(fields.scales, slots), layout.scales.dtype)
+        scales = codec.decode(read_field(fields.scales, slots), layout.scales.element)
         if layout.group == width:
             return values, scales
         values.unflatten(-1, (-1, layout.group)).mul_(scales[..., None])
     if layout.rope and width > layout.values.count:
-        values = torch.cat((values, codec.decode(read_field(fields.rope, slots), layout.rope.dtype)), -1)
+        values = torch.cat((values, codec.decode(read_field(fields.rope, slots), layout.rope.element)), -1)
     return values, None
 
 
@@ -48,7 +50,7 @@ def inside(slots: Tensor, cache: PagedCache) -> Tensor:
 
 def gather(call: GatherCall) -> None:
     cache = call.cache
-    for rows in limits.runs(len(call.slots), limits.fitting(cache.dim * BYTES_PER_ELEMENT, cache.device)):
+    for rows in runs(len(call.slots), limits.fitting(cache.dim * BYTES_PER_ELEMENT, cache.device)):
         slots = call.slots[rows].long()
         call.out[rows] = read_rows(cache, slots, inside(slots, cache), cache.dim)
 
@@ -59,7 +61,7 @@ def _put_rows(memory: Tensor, pieces: Tensor, updates: Tensor) -> None:
 
 def store(call: StoreCall, put_rows: Callable[[Tensor, Tensor, Tensor], None] = _put_rows) -> None:
     cache = call.cache
-    for rows in limits.runs(len(call.slots), limits.fitting(cache.dim * BYTES_PER_ELEMENT, cache.device)):
+    for rows in runs(len(call.slots), limits.fitting(cache.dim * BYTES_PER_ELEMENT, cache.device)):
         values = call.values[rows] if call.rope is None else torch.cat((call.values[rows], call.rope[rows]), 1)
         values = torch.nn.functional.pad(values.float(), (0, cache.dim - values.shape[1]))
         # Dropping the skipped rows would need their count on the host. Each repeats a kept row's write instead,
@@ -81,24 +83,24 @@ def _encode_rows(cache: PagedCache, rows: Tensor) -> Iterator[tuple[Tensor | Non
     layout, fields = cache.layout, cache.fields
     values = rows[:, : layout.values.count]
     if layout.scales is None:
-        yield fields.values, codec.encode(values, layout.values.dtype)
+        yield fields.values, codec.encode(values, layout.values.element)
     elif layout.scale_rule == "fixed":
-        yield fields.values, codec.encode(values / cache.planes[1].view(1, 1), layout.values.dtype)
+        yield fields.values, codec.encode(values / cache.planes[1].view(1, 1), layout.values.element)
     else:
         groups = values.unflatten(1, (-1, layout.write_group))
-        elements, scales = codec.quantize(groups, layout.values.dtype, layout.scales.dtype)
+        elements, scales = codec.quantize(groups, layout.codec, layout.scales.element)
         scales = scales.expand(-1, -1, layout.write_group // layout.group).flatten(1)
         yield fields.values, elements.flatten(1)
-        yield fields.scales, codec.encode(scales, layout.scales.dtype)
+        yield fields.scales, codec.encode(scales, layout.scales.element)
     if layout.rope:
-        yield fields.rope, codec.encode(rows[:, layout.values.count :], layout.rope.dtype)
+        yield fields.rope, codec.encode(rows[:, layout.values.count :], layout.rope.element)
     if layout.padding:
         yield fields.padding, rows.new_zeros((len(rows), layout.padding.count), dtype=torch.uint8)
 
 
 def quantize_query(call: QuantizeQueryCall) -> None:
     num_rows, heads, dim = call.q.shape
-    for rows in limits.runs(num_rows, limits.fitting(heads * dim * BYTES_PER_ELEMENT, call.q.device)):
-        elements, scales = codec.quantize(call.q[rows].float(), call.dtype, torch.float32)
+    for rows in runs(num_rows, limits.fitting(heads * dim * BYTES_PER_ELEMENT, call.q.device)):
+        elements, scales = codec.quantize(call.q[rows].float(), QUERY_CODECS[call.dtype], Elements.FP32)
         call.out.view(elements.dtype)[rows] = elements
         call.out_weights[rows] = call.weights[rows].float() * call.scale * scales[..., 0]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sieveops._data.checks import INT32_MAX
+from sieveops._data.chunks import runs
 from sieveops.backends.torch import limits
 from sieveops.backends.torch.indices import BYTES_PER_INDEX, marked_columns
 from sieveops.dispatch import MergeTopkCall, TopkCall
@@ -44,7 +45,7 @@ def topk(call: TopkCall) -> None:
         return _pick_nothing(call)
     every_column = torch.arange(width, device=device)
     row_bytes = width * _BYTES_PER_SCORE + call.k * BYTES_PER_INDEX
-    for rows in limits.runs(num_rows, limits.fitting(row_bytes, device, call.scratch_bytes)):
+    for rows in runs(num_rows, limits.fitting(row_bytes, device, call.scratch_bytes)):
         offered = (every_column >= starts[rows]) & (every_column < ends[rows])
         columns, present, scores = _pick(call.scores[rows, :width], offered, call.k)
         call.out[rows] = torch.where(present, columns - starts[rows], -1)
@@ -56,7 +57,7 @@ def merge_topk(call: MergeTopkCall) -> None:
     parts, num_rows, each = call.positions.shape
     if parts * each == 0:
         return _pick_nothing(call)
-    for rows in limits.runs(num_rows, limits.fitting((parts * each + call.k) * BYTES_PER_INDEX, call.out.device)):
+    for rows in runs(num_rows, limits.fitting((parts * each + call.k) * BYTES_PER_INDEX, call.out.device)):
         positions, order = call.positions[:, rows].transpose(0, 1).flatten(1).contiguous().sort(dim=1, stable=True)
         candidates = call.scores[:, rows].transpose(0, 1).flatten(1).gather(1, order)
         columns, present, scores = _pick(candidates, positions >= 0, call.k)

@@ -8,32 +8,46 @@ from importlib.util import find_spec
 from os import environ
 from typing import Any
 
-from sieveops._dispatch.interface import FEATURES
+from sieveops.backends.priorities import Priority
+from sieveops.backends.table import Serves, TableBackend
 from sieveops.backends.triton.lib.chips import OLDEST_CAPABILITY
 from sieveops.dispatch import Backend, Combination, Support
 
-_PRIORITY = 20
-ONLY_WHEN_FORCED = -10
 _OLDEST_TRITON = (3, 6)
-_MODULES = {
-    "store": "small.storage",
-    "gather": "small.storage",
-    "quantize_query": "small.storage",
-    "indexer_logits": "logits.run",
-    "topk": "topk.run",
-    "indexer_topk": "logits.run",
-    "sparse_attention": "attention.run",
-    "merge_partials": "small.merge_partials",
-    "merge_topk": "small.merge_topk",
-    "to_slots": "small.indices",
-    "window_indices": "small.indices",
-    "localize": "small.indices",
+# Each op's module, and then its features.
+_OPS = {
+    "store": ("small.storage", "rope"),
+    "gather": ("small.storage",),
+    "quantize_query": ("small.storage",),
+    "indexer_logits": ("logits.run", "out_dtype"),
+    "topk": ("topk.run", "lengths", "column_starts", "return_scores"),
+    "indexer_topk": ("logits.run", "return_scores"),
+    "sparse_attention": (
+        "attention.run",
+        "q_rope",
+        "counts",
+        "sink",
+        "no_indices",
+        "extra_cache",
+        "value_dim",
+        "batch_invariant",
+        "return_lse",
+        "return_max",
+    ),
+    "merge_partials": ("small.merge_partials", "sink"),
+    "merge_topk": ("small.merge_topk",),
+    "to_slots": ("small.indices",),
+    "window_indices": ("small.indices",),
+    "localize": ("small.indices",),
+    "shard_lengths": ("small.steps",),
+    "shard_candidates": ("small.steps",),
+    "shift_logits": ("small.steps",),
 }
 
 
 def implementation(op: str) -> Callable[[Any, Any], None]:
     """The function that runs an op, given its call and a `Device`."""
-    return getattr(import_module(f"{__name__}.{_MODULES[op]}"), op)
+    return getattr(import_module(f"{__name__}.{_OPS[op][0]}"), op)
 
 
 def _method(op: str) -> Callable[[Any], None]:
@@ -43,7 +57,7 @@ def _method(op: str) -> Callable[[Any], None]:
 
     def run(call: Any) -> None:
         function, device_for = load()
-        function(call, device_for((call.values if op == "store" else call.out).device))
+        function(call, device_for(call.device))
 
     return run
 
@@ -74,26 +88,24 @@ def _interpreter_problem() -> str | None:
     return None
 
 
-class TritonBackend(Backend):
+class TritonBackend(TableBackend):
     name = "triton"
-    features = FEATURES
     verification = "run on an H100, with every chip's tile sizes; compiled for the other chips"
 
     def __init__(self) -> None:
-        for op in _MODULES:
-            setattr(self, op, _method(op))
+        super().__init__({op: Serves(_method(op), *features) for op, (_, *features) in _OPS.items()})
 
     def supports_combination(self, combination: Combination) -> Support:
         hardware = combination.hardware
         if hardware.device_type == "cpu":
             problem = _interpreter_problem()
-            return Support.no(problem) if problem else Support.yes(ONLY_WHEN_FORCED, ("interpreted, so slow",))
+            return Support.no(problem) if problem else Support.yes(Priority.IF_FORCED, ("interpreted, so slow",))
         if hardware.device_type != "cuda":
             return Support.no(f"needs an NVIDIA or AMD GPU, got {hardware.name}")
         if 0 < hardware.capability < OLDEST_CAPABILITY:
             return Support.no(f"needs sm{OLDEST_CAPABILITY} or later, got {hardware.name}")
         problem = None if hardware.assumed else triton_problem()
-        return Support.no(problem) if problem else Support.yes(_PRIORITY)
+        return Support.no(problem) if problem else Support.yes(Priority.TRITON)
 
 
 BACKENDS: list[Backend] = [TritonBackend()]

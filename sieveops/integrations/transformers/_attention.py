@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import sieveops as so
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops.integrations.transformers._step import Step
 
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
+from sieveops._torch_internals import pytree
 from sieveops.conformance import compare
 from tests.backends.ascend.simulator.kernels import Launch
 

@@ -5,9 +5,9 @@ import torch
 
 import sieveops as so
 from sieveops import dcp, speculative
+from sieveops._dcp.indexer_topk import offer_candidates, pick_candidates
+from sieveops._dcp.sparse_attention import Keys, Packet, attend_locally
 from sieveops.conformance import compare
-from sieveops.dcp._indexer_topk import offer_candidates, pick_candidates
-from sieveops.dcp._sparse_attention import Keys, Packet, attend_locally
 from tests.backends.ascend import scenes
 from tests.backends.ascend.scenes import SCALE, ints
 from tests.backends.ascend.simulator.rules import Rules

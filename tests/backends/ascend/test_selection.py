@@ -9,10 +9,11 @@ import torch
 
 import sieveops as so
 from sieveops._cli import main
-from sieveops._cli.samples import Shape, explain_sample
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
-from sieveops._dispatch.interface import OPS
 from sieveops._models import MODELS
+from sieveops._ops.catalog import OPS
+from sieveops._ops.explain import explain_sample
+from sieveops._ops.sample import Shape
 from sieveops.backends.ascend import vendor
 from sieveops.dispatch import Hardware
 from tests.backends.ascend import scenes

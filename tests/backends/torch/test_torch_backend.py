@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sieveops as so
-from sieveops._data.formats import E4M3, FORMATS
-from sieveops._dispatch.interface import OPS
+from sieveops._data.elements import E4M3, Elements
+from sieveops._data.formats import FORMATS
+from sieveops._ops.catalog import OPS
+from sieveops._torch_internals import pytree
 from sieveops.backends.torch import codec, limits
 from sieveops.conformance import compare
 from sieveops.dispatch import backends
@@ -37,7 +38,7 @@ class RefuseWhatAnNpuLacks(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [op for op in OPS if op not in ("store", "indexer_topk")])
+@pytest.mark.parametrize("name", [op for op in OPS if not OPS[op].record.written_inputs and not OPS[op].parts])
 def test_a_limited_device_needs_no_sync_float64_or_fp8(make_calls, limited_device, monkeypatch, name):
     op, arguments = make_calls()[name]
     method = getattr(backends()["torch"], name)
@@ -73,15 +74,17 @@ def test_a_cache_first_used_in_inference_mode_can_be_written_outside_it(format):
 
 def test_e4m3_by_arithmetic_matches_the_dtype(limited_device):
     codes = torch.arange(256, dtype=torch.uint8)
-    torch.testing.assert_close(codec.decode(codes, E4M3), codes.view(E4M3).float(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        codec.decode(codes, Elements.E4M3), codes.view(E4M3).float(), rtol=0, atol=0, equal_nan=True
+    )
     halves = torch.arange(2**16).short().view(torch.float16).float()
     halves = halves[halves.abs() <= 448]
     values = torch.cat([halves, halves.nextafter(halves * 2), halves.nextafter(halves * 0)])
-    assert torch.equal(codec.encode(values, E4M3), values.to(E4M3).view(torch.uint8))
+    assert torch.equal(codec.encode(values, Elements.E4M3), values.to(E4M3).view(torch.uint8))
 
 
 def test_autocast_and_matmul_precision_change_no_bit(make_calls, device):
-    calls = list(make_calls(device).values())[1:]
+    calls = [call for name, call in make_calls(device).items() if not OPS[name].record.written_inputs]
     want = [op(**arguments) for op, arguments in calls]
     torch.set_float32_matmul_precision("medium")
     try:

@@ -11,9 +11,11 @@ from triton.backends.compiler import GPUTarget
 
 from sieveops._conformance import builders as build
 from sieveops._conformance.builders import BF16, FP16, FP32
+from sieveops._conformance.cases import tiny_calls
 from sieveops._conformance.scenes import INDEX_FORMATS, KV_FORMATS
 from sieveops._conformance.trial import Trial
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._ops.explain import bind
 from sieveops.backends.cuda.sm100 import attention, attention_kernel, logits, logits_kernel
@@ -24,6 +26,7 @@ from sieveops.backends.triton.lib.launch import Device
 from sieveops.backends.triton.logits import kernels as logits_kernels
 
 TENSOR_MEMORY_COLUMNS = 512
+MATRIX_OPS = ("indexer_logits", "indexer_topk", "sparse_attention")
 BLACKWELL = {
     "indexer_logits": (logits, logits_kernel.indexer_logits),
     "sparse_attention": (attention, attention_kernel.sparse_attention),
@@ -53,10 +56,8 @@ DEMANDING = {
     "store": partial(build.store, format="fp8_ds_v4"),
     "gather": build.gather,
     "quantize_query": partial(build.quantize_query, rows=1),
-    "to_slots": build.to_slots,
-    "window_indices": build.window_indices,
-    "localize": build.localize,
 }
+DEMANDING |= {op: call for op, call in tiny_calls().items() if op not in DEMANDING and op not in MATRIX_OPS}
 # Where these come closest to a limit, or take a tile of their own.
 QUICK_ONLY_ON = {
     "attention/plain": ("sm89",),
@@ -156,7 +157,7 @@ def blackwell_configurations():
     for each in configurations(("sm100", "sm103"), ("sm100",), ("attention/", "logits/")):
         chip, builder = each.values
         contract, record = checked_call(builder)
-        if not BLACKWELL[contract.name][0].objections(contract.describe(record, KNOWN_HARDWARE[chip])):
+        if not BLACKWELL[contract.name][0].objections(contract.combination(record, KNOWN_HARDWARE[chip])):
             yield each
 
 

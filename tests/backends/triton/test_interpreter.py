@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sieveops._dispatch.interface import OPS
+from sieveops._ops.catalog import OPS
 
 ROOT = Path(__file__).parents[3]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._dispatch.interface import CacheTraits
 from sieveops.backends.cuda.sm100 import ON_HOPPER, Sm100Backend

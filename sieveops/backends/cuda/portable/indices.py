@@ -4,7 +4,8 @@ from functools import cache
 
 from sieveops._data.cache import PagedCache
 from sieveops._data.checks import INT32_MAX
-from sieveops._dispatch.fused_steps import ShardCandidatesCall, ShardLengthsCall
+from sieveops._ops.shard_candidates import ShardCandidatesCall
+from sieveops._ops.shard_lengths import ShardLengthsCall
 from sieveops.backends.cuda.batch_view import BATCH_VIEW, batch_view
 from sieveops.backends.cuda.launch import load
 from sieveops.backends.cuda.portable.kernel import PortableOp, launch_threads, portable_spec

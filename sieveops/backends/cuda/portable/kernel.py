@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sieveops._data.formats import E4M3, UE8M0
+from sieveops._data.elements import E4M3, Elements
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
 from sieveops.dispatch import Combination
 
 # As `Type` and `CHUNK` in elements.cuh.
 TYPES = {
-    dtype: code for code, dtype in enumerate((torch.bfloat16, torch.float16, torch.float32, E4M3, torch.int8, UE8M0))
+    dtype: code
+    for code, dtype in enumerate((torch.bfloat16, torch.float16, torch.float32, E4M3, torch.int8, Elements.UE8M0.dtype))
 }
 CHUNK = 8
 
@@ -28,6 +29,7 @@ class PortableOp:
     run: Callable[[Any], None]
     specs: tuple[KernelSpec, ...]
     objections: Callable[[Combination], list[str]] = lambda _: []
+    features: tuple[str, ...] = ()
 
     def variants(self) -> Iterable[KernelSpec]:
         return self.specs

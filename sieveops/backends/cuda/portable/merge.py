@@ -74,5 +74,5 @@ def _merge_topk(call: MergeTopkCall) -> None:
     )
 
 
-MERGE_PARTIALS = PortableOp(_merge_partials, tuple(_PARTIALS.values()))
+MERGE_PARTIALS = PortableOp(_merge_partials, tuple(_PARTIALS.values()), features=("sink",))
 MERGE_TOPK = PortableOp(_merge_topk, tuple(_TOPK.values()), _topk_objections)

@@ -11,6 +11,7 @@ struct Params {
   const int* starts;
   const int* lengths;
   i64 row_stride;
+  int width;
   int clean;
 };
 
@@ -18,7 +19,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void shift_logits(const __grid_
   CELL* row = params.logits + blockIdx.x * params.row_stride;
   wait_for_inputs();
   allow_next_kernel();
-  const int start = params.starts[blockIdx.x], length = params.lengths[blockIdx.x];
+  const int start = min(max(params.starts[blockIdx.x], 0), params.width);
+  const int length = min(params.lengths[blockIdx.x], params.width - start);
   if (start == 0) return;
 
   for (int end = length; end > 0; end -= THREADS * PER_THREAD) {

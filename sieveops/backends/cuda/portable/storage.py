@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import Field, find_format
+from sieveops._data.formats import find_format
+from sieveops._data.layout import Field
 from sieveops.backends.cuda.launch import address
 from sieveops.backends.cuda.portable.kernel import CHUNK, TYPES, PortableOp, byte_stride, launch_threads, portable_spec
 from sieveops.dispatch import Combination, GatherCall, QuantizeQueryCall, StoreCall
@@ -97,6 +98,6 @@ def _quantize_query(call: QuantizeQueryCall) -> None:
     )
 
 
-STORE = PortableOp(_store, (_STORE,), _cache_objections)
+STORE = PortableOp(_store, (_STORE,), _cache_objections, features=("rope",))
 GATHER = PortableOp(_gather, (_GATHER,), _cache_objections)
 QUANTIZE_QUERY = PortableOp(_quantize_query, (_QUANTIZE_QUERY,))

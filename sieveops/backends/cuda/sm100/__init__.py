@@ -6,7 +6,8 @@ from sieveops.backends.cuda.backend import CudaBackend, OpModule
 from sieveops.backends.cuda.jit import toolchain_problem
 from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm100 import attention, indexer_topk, logits
-from sieveops.backends.triton import ONLY_WHEN_FORCED, triton_problem
+from sieveops.backends.priorities import Priority
+from sieveops.backends.triton import triton_problem
 from sieveops.dispatch import Combination, Hardware, Support
 
 ON_HOPPER = "SIEVEOPS_SM100_ON_HOPPER"
@@ -30,7 +31,7 @@ class Sm100Backend(CudaBackend):
         if support and combination.op in _MATRIX_OPS and not hardware.assumed and (problem := triton_problem()):
             return Support.no(problem)
         if support and _is_being_checked(hardware):
-            return Support.yes(ONLY_WHEN_FORCED, (f"on Hopper for checking, as {ON_HOPPER} asks",))
+            return Support.yes(Priority.IF_FORCED, (f"on Hopper for checking, as {ON_HOPPER} asks",))
         return support
 
     def hardware_objections(self, hardware: Hardware) -> list[str]:

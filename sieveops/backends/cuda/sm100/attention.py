@@ -7,6 +7,18 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.triton.lib.shapes import MAX_FRONT, tiling_objections
 from sieveops.dispatch import Combination, SparseAttentionCall
 
+features = (
+    "q_rope",
+    "counts",
+    "sink",
+    "no_indices",
+    "extra_cache",
+    "value_dim",
+    "batch_invariant",
+    "return_lse",
+    "return_max",
+)
+
 
 def objections(combination: Combination) -> list[str]:
     assert combination.dtype is not None

@@ -8,6 +8,8 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm100 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
 
+features = ("return_scores",)
+
 
 def objections(combination: Combination) -> list[str]:
     return logits.objections(combination)

@@ -4,13 +4,16 @@ from collections.abc import Iterable
 
 import torch
 
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.sm100.boxes import SMALLEST_BOX
 from sieveops.backends.triton.lib.shapes import INDEX_DIMS, alignment_objections
 from sieveops.dispatch import Combination, IndexerLogitsCall
 
+features = ("out_dtype",)
+
 MAX_HEADS = 64
-SMALLEST_BOX = 64  # keys in one copy
 
 
 def objections(combination: Combination) -> list[str]:

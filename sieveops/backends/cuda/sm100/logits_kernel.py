@@ -8,8 +8,8 @@ request, and the ReLU epilogue at many.
 import triton
 import triton.language as tl
 
+from sieveops.backends.cuda.sm100.boxes import SMALLEST_BOX
 from sieveops.backends.cuda.sm100.descriptors import describe
-from sieveops.backends.cuda.sm100.logits import SMALLEST_BOX
 from sieveops.backends.triton.lib.batch_view import BatchView, Sight, Tokens, locate
 from sieveops.backends.triton.lib.cache_view import CacheView, codec_of, load_scales, view_cache
 from sieveops.backends.triton.lib.chips import LogitsTile

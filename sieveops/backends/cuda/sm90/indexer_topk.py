@@ -12,6 +12,8 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm90 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
 
+features = ("return_scores",)
+
 _ROW_ALIGNMENT = 32  # logits a cache line
 
 

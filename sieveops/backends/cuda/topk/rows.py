@@ -12,6 +12,8 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import Kernel, address, load, multiprocessors
 from sieveops.dispatch import Combination, TopkCall
 
+features = ("lengths", "column_starts", "return_scores")
+
 _THREADS = 256
 _STORAGE_BYTES = 22 << 10
 _CANDIDATE_BYTES = 8

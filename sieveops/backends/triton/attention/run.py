@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
-from sieveops._dispatch.calls import DEFAULT_SCRATCH_BYTES
+from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES
 from sieveops.backends.triton.attention.kernels import (
     GENERAL_HEADS,
     LISTED,

@@ -58,9 +58,10 @@ class Tokens(NamedTuple):
     seen: Any
 
 
-def view_batch(batch: Batch | None, cache: PagedCache, num_rows: int) -> BatchView:
+def view_batch(batch: Batch | None, cache: PagedCache | None, num_rows: int) -> BatchView:
     """With no batch, every row sees the whole cache, and positions are slots."""
     if batch is None:
+        assert cache is not None
         return view_windows(None, None, cache.device)
     lengths, table, bounds, starts = batch.lengths, batch.block_table, batch.cu_seqlens_q, batch.starts
     return BatchView(

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sieveops._data.cache import PagedCache
-from sieveops._data.formats import Layout
+from sieveops._data.layout import Layout
 from sieveops.backends.triton.lib.batch_view import Tokens, view_paging
 from sieveops.backends.triton.lib.chips import Chip
 from sieveops.backends.triton.lib.language import DTYPES, E4M3, convert, decode, decode_words, narrow, only_if, widen

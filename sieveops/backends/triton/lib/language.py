@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sieveops._data import formats
+from sieveops._data import elements
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
@@ -19,12 +19,12 @@ E4M3 = tl.constexpr(tl.float8e4nv)  # held in memory and registers as uint8
 UE8M0 = tl.constexpr(tl.uint8)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
 
-_AMAX_FLOOR = tl.constexpr(formats.AMAX_FLOOR)
-_E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
-_INT8_MAX = tl.constexpr(formats.INT8_MAX)
+_AMAX_FLOOR = tl.constexpr(elements.AMAX_FLOOR)
+_E4M3_MAX = tl.constexpr(elements.Elements.E4M3.largest)
+_INT8_MAX = tl.constexpr(elements.Elements.INT8.largest)
 
 DTYPES = {
-    formats.E4M3: tl.float8e4nv,
+    elements.E4M3: tl.float8e4nv,
     torch.uint8: tl.uint8,
     torch.int8: tl.int8,
     torch.float16: tl.float16,

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._dispatch.hardware import probe
 from sieveops.backends.triton.lib.chips import INTERPRETER, Chip, chip_for
 from sieveops.backends.triton.lib.disk_cache import despite_cache

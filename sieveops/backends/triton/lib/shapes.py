@@ -2,7 +2,8 @@
 
 import torch
 
-from sieveops._data.formats import UE8M0, Layout
+from sieveops._data.elements import Elements
+from sieveops._data.layout import Layout
 
 VECTOR_ALIGNMENT = 16
 INDEX_DIMS = (32, 64, 128)
@@ -14,7 +15,7 @@ def operand_dtype(query: torch.dtype, layout: Layout, has_e4m3: bool) -> torch.d
     """The narrowest tensor-core type that holds both the indexer's query and its keys exactly, if there is one."""
     key = layout.values.dtype
     if layout.scales and layout.scales.count > 1:
-        if layout.scales.dtype != UE8M0:
+        if layout.scales.element is not Elements.UE8M0:
             return None
         key = torch.bfloat16  # scales that are powers of two go into its exponent
     if query == key and query.itemsize == 1 and (query == torch.int8 or has_e4m3):

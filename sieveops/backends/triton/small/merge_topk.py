@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sieveops._dispatch.calls import DEFAULT_SCRATCH_BYTES
+from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES
 from sieveops.backends.triton.lib.language import INTERPRETED, blocks, span
 from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
 from sieveops.backends.triton.small.indices import row_of

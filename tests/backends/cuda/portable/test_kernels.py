@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import sieveops as so
-from sieveops._data.formats import E4M3, FORMATS
+from sieveops._data.elements import E4M3
+from sieveops._data.formats import FORMATS
 from sieveops._ops.localize import localize
 from sieveops.conformance import compare, oracle
 from sieveops.dcp import Shard

@@ -20,6 +20,18 @@ from sieveops.backends.cuda.sm90.attention.plan import ALL_KEYS, Keys, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
 
+features = (
+    "q_rope",
+    "counts",
+    "sink",
+    "no_indices",
+    "extra_cache",
+    "value_dim",
+    "batch_invariant",
+    "return_lse",
+    "return_max",
+)
+
 _VALUE_DIM = 512
 _TAIL_DIM = 64
 _LOG2_E = math.log2(math.e)

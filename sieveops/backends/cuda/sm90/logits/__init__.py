@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sieveops._data.formats import E4M3
+from sieveops._data.elements import E4M3
 from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load, multiprocessors
 from sieveops.backends.cuda.sm90.logits import shapes
 from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
+
+features = ("out_dtype",)
 
 _FORMATS = ("fp8_index", "fp8_index_split", "fp8")
 

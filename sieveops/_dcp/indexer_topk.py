@@ -8,10 +8,10 @@ from sieveops import ops
 from sieveops._data import checks as check
 from sieveops._data.batch import Batch, check_batch
 from sieveops._data.cache import PagedCache
-from sieveops._dispatch.fused_steps import ShardCandidatesCall, fused_step
-from sieveops._ops.indexer_logits import _QUERY_DTYPES
-from sieveops.dcp._group import all_gather, check_group
-from sieveops.dcp._shard import Shard
+from sieveops._dcp.group import all_gather, check_group
+from sieveops._dcp.shard import Shard
+from sieveops._ops.indexer_logits import QUERY_DTYPES
+from sieveops._ops.shard_candidates import shard_candidates
 
 
 def indexer_topk(
@@ -37,7 +37,7 @@ def indexer_topk(
         batch: global lengths and `max_length`, with this rank's block table.
     """
     check_group(shard, group)
-    rows = check.tensor("q", q, "THD", _QUERY_DTYPES)[0]
+    rows = check.tensor("q", q, "THD", QUERY_DTYPES)[0]
     check_batch("batch", batch, rows, q.device)
     if out is not None:
         check.output(out, (rows, check.integer("k", k, 0)), torch.int32, q.device)
@@ -64,14 +64,7 @@ def offer_candidates(
     positions, scores = ops.indexer_topk(
         q, weights, cache, local, k, return_scores=True, max_workspace_bytes=max_workspace_bytes, backend=backend
     )
-    if positions.numel() and (step := fused_step("shard_candidates", positions, backend)):
-        sent = positions.new_empty((2, *positions.shape))
-        place = (shard.rank, shard.world_size, shard.interleave)
-        step(ShardCandidatesCall(positions, scores, batch._normalized(), *place, sent))
-        return sent
-    # A row of k positions or fewer keeps them all, whatever they score, but the merge drops NaN and -inf.
-    scores = scores.masked_fill((batch.row_lengths(rows) <= k)[:, None], 0.0)
-    return torch.stack((shard.to_global(positions), scores.view(torch.int32)))
+    return shard_candidates(positions, scores, batch, shard.rank, shard.world_size, shard.interleave, backend=backend)
 
 
 def pick_candidates(offers: Tensor, out: Tensor | None = None, backend: str | None = None) -> Tensor:

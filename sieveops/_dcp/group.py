@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sieveops.dcp._shard import Shard
+from sieveops._dcp.shard import Shard
 
 
 def check_group(shard: Shard, group: "dist.ProcessGroup | None") -> None:

@@ -11,9 +11,9 @@ from sieveops import ops
 from sieveops._data import checks as check
 from sieveops._data.batch import Batch, check_batch
 from sieveops._data.cache import PagedCache
+from sieveops._dcp.group import all_gather, all_to_all, check_group
+from sieveops._dcp.shard import Shard
 from sieveops._ops.sparse_attention import SPARSE_ATTENTION, SparseAttentionCall
-from sieveops.dcp._group import all_gather, all_to_all, check_group
-from sieveops.dcp._shard import Shard
 
 _LAYOUTS = ("replicated", "heads")
 _ALIGNMENT = 16
@@ -63,9 +63,18 @@ def sparse_attention(
 
     # Everything is checked before the first collective, so that a refused call leaves the group in step.
     call = SparseAttentionCall(
-        *(q, cache, positions, scale, batch, q_rope, counts, None),
-        *(extra_cache, extra_indices, extra_counts, extra_batch),
-        *(value_dim, batch_invariant, True, False, False),  # type: ignore[arg-type]
+        q=q,
+        cache=cache,
+        indices=positions,
+        scale=scale,
+        batch=batch,
+        q_rope=q_rope,
+        counts=counts,
+        extra_cache=extra_cache,
+        extra_indices=extra_indices,
+        extra_counts=extra_counts,
+        extra_batch=extra_batch,
+        value_dim=value_dim,  # type: ignore[arg-type]
     )
     SPARSE_ATTENTION.check(call)
     rows, heads, _ = q.shape

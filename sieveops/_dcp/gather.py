@@ -9,8 +9,8 @@ from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache, check_cache
 from sieveops._data.fields import read_field
 from sieveops._data.tensors import as_int32
-from sieveops.dcp._group import all_gather, check_group
-from sieveops.dcp._shard import Shard
+from sieveops._dcp.group import all_gather, check_group
+from sieveops._dcp.shard import Shard
 
 
 def gather(

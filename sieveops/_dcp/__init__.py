@@ -1,0 +1,1 @@
+"""Decode context parallelism. `sieveops.dcp` is the public part."""

@@ -1,0 +1,29 @@
+"""Every private PyTorch call that sieveops makes. The public forms cost more than a launch, or do not exist."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+__all__ = [
+    "autocast_off",
+    "busy_wait",
+    "current_gpu",
+    "current_raw_stream",
+    "dispatch_modes",
+    "pytree",
+    "storage_at",
+]
+
+
+def _needs_gpu_build(*_: Any) -> int:
+    raise RuntimeError("this build of PyTorch has no GPU support")
+
+
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _needs_gpu_build)
+current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _needs_gpu_build)
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack  # how many tracers are watching
+autocast_off = torch._C._DisableAutocast  # on every device at once
+storage_at = torch._C._construct_storage_from_data_pointer  # (address, device, bytes); it does not own the memory
+busy_wait = torch.cuda._sleep  # for so many cycles of the current stream

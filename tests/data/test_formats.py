@@ -1,0 +1,45 @@
+"""A format is its description: its sizes follow from it, and no backend guesses at an element."""
+
+import pytest
+import torch
+
+import sieveops as so
+from sieveops._data.elements import BYTE, Codec, Element, Elements
+from sieveops._data.formats import FORMATS
+from sieveops._data.layout import Field, Format, Layout, Plane
+from sieveops._dispatch.hardware import KNOWN_HARDWARE
+from sieveops._ops.explain import explain_sample
+from sieveops._ops.sample import Shape
+
+
+@pytest.fixture
+def int4_format(monkeypatch):
+    int4 = Element("int4", 4, BYTE, 7.0)
+    values, scales = Field(int4, 128), Field(Elements.FP16, 4, 64)
+    layout = Layout((Plane("bytes", BYTE, (72,)),), Codec(int4, "absmax"), values, None, scales, None, 32, 32)
+    monkeypatch.setitem(FORMATS, "int4", Format("index", (128,), lambda _: layout))
+
+
+def test_elements_under_a_byte_get_their_true_width(int4_format):
+    cache = so.PagedCache("int4", torch.zeros(3, 16, 72, dtype=torch.uint8))
+    assert (cache.dim, cache.fields.values.shape, cache.fields.scales.shape) == (128, (3, 16, 64), (3, 16, 8))
+
+
+@pytest.mark.parametrize("op", ["store", "gather", "indexer_logits", "indexer_topk", "sparse_attention"])
+def test_every_backend_declines_an_element_that_it_cannot_decode(int4_format, op):
+    for hardware in KNOWN_HARDWARE.values():
+        explanation = explain_sample(op, hardware, Shape("int4"))
+        assert explanation.backend is None
+        assert "does not decode int4 elements" in str(explanation)
+
+
+def test_an_op_that_reads_no_element_runs_on_any_format(int4_format):
+    assert explain_sample("to_slots", KNOWN_HARDWARE["cpu"], Shape("int4")).backend == "torch"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_fields_fill_the_planes(name):
+    layout = FORMATS[name].layout((*FORMATS[name].dims, 24)[0])
+    fields = (layout.values, layout.rope, layout.padding, None if layout.scale_rule == "fixed" else layout.scales)
+    assert sum(field.num_bytes for field in fields if field) == layout.bytes_per_token
+    assert layout.codec.element is layout.values.element
