@@ -69,9 +69,9 @@ def store(call: StoreCall, put_rows: Callable[[Tensor, Tensor, Tensor], None] = 
         slots = call.slots[rows].long()
         kept = inside(slots, cache)
         any_kept = kept.any()
-        sources = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
-        slots = torch.where(any_kept, slots[sources], 0)
-        for field, elements in _encode_rows(cache, values[sources]):
+        sources = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.float().argmax())
+        slots = torch.where(any_kept, slots.index_select(0, sources), 0)
+        for field, elements in _encode_rows(cache, values.index_select(0, sources)):
             assert field is not None
             elements = torch.where(any_kept, elements.contiguous().view(field.dtype), read_field(field, slots[:1]))
             memory, pieces = locate_slots(field, slots)
