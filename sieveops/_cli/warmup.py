@@ -20,9 +20,10 @@ from tqdm import tqdm
 
 import sieveops as so
 from sieveops._cli.arguments import add_device, device_name, find_device, positive
+from sieveops._cli.models import add_model, find_model, heads_of_a_rank, usual_formats
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import probe
-from sieveops._models import MODELS
+from sieveops._models import Model
 from sieveops.backends.cuda.backend import CudaBackend
 from sieveops.backends.cuda.jit import cubin_for
 from sieveops.dispatch import Hardware, backends
@@ -32,6 +33,7 @@ from sieveops.ops import localize
 _BATCHES = ((1, 1), (8, 1), (32, 1), (160, 1), (600, 1), (2, 2), (2, 3), (2, 4), (40, 4), (2, 8), (2, 16), (1, 1024))
 # Only shapes decide what is compiled, so tables are as wide as in serving while the lengths stay 0.
 _CONTEXTS = (4096, 131072)
+_TP_SIZES = (1, 2, 4, 8)
 _NUM_PAGES = 16
 _MOST_LOGITS = 1 << 25
 _MOST_THREADS = 8
@@ -40,8 +42,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, choices=MODELS, type=_model_name, metavar="NAME", help=", ".join(MODELS))
-    add("--tp", type=positive, nargs="+", default=[1, 2, 4, 8], metavar="N", help="tensor-parallel sizes: 1 2 4 8")
+    add_model(parser)
+    add("--tp", type=positive, nargs="+", metavar="N", help="tensor-parallel sizes; default: 1 2 4 8")
     add("--format", choices=FORMATS, metavar="F", help="of the latent cache; default: the model's on this chip")
     add("--index-format", choices=FORMATS, metavar="F", help="default: the chip's preferred one")
     add("--page-size", type=positive, default=64, metavar="P", help="default: %(default)s")
@@ -49,17 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def _model_name(text: str) -> str:
-    """Also takes a hub name, such as deepseek-ai/DeepSeek-V3.2."""
-    return text.rpartition("/")[2].lower().replace("_", "-")
-
-
 def run(args: argparse.Namespace) -> int:
     device, start = find_device(args.device), time.perf_counter()
-    heads = MODELS[args.model].heads
-    if uneven := [size for size in args.tp if heads % size]:
-        raise ValueError(f"--tp must divide {args.model}'s {heads} heads, got {uneven[0]}")
-    layer, used = _Layer(args, device), Counter[str]()
+    layer, used = _Layer(find_model(args.model), args, device), Counter[str]()
     _compile_cuda_kernels(probe(device))
     kinds = list(itertools.product(_BATCHES, _CONTEXTS, (False, True)))
     for (requests, rows_each), context, ragged in tqdm(kinds, f"warming up {args.model}", leave=False, disable=None):
@@ -89,13 +83,13 @@ def _compile_cuda_kernels(hardware: Hardware) -> None:
 class _Layer:
     """Small caches in a model's formats, and the calls that an engine makes on them."""
 
-    def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
-        self._model, self._device, self._dtype = MODELS[args.model], device, _DTYPES[args.dtype]
-        self._head_counts = [self._model.heads // size for size in args.tp]
-        preferred = so.preferred_formats(device)
-        usual = self._model.kv_format if probe(device).device_type != "npu" or self._model.window else preferred.kv
-        self._cache = self._zeros(args.format or usual, self._model.dim, args.page_size)
-        self._index_cache = self._zeros(args.index_format or preferred.index, self._model.index_dim, args.page_size)
+    def __init__(self, model: Model, args: argparse.Namespace, device: torch.device) -> None:
+        self._model, self._device, self._dtype = model, device, _DTYPES[args.dtype]
+        sizes = args.tp or [size for size in _TP_SIZES if model.heads % size == 0]
+        self._head_counts = [heads_of_a_rank(model, args.model, size) for size in sizes]
+        latent, index = (args.dtype if each == "bf16" else each for each in usual_formats(model, probe(device)))
+        self._cache = self._zeros(args.format or latent, model.dim, args.page_size)
+        self._index_cache = self._zeros(args.index_format or index, model.index_dim, args.page_size)
 
     def _zeros(self, format: str, dim: int, page_size: int) -> so.PagedCache:
         held = FORMATS[format].dim_for(dim)
@@ -147,10 +141,12 @@ class _Layer:
 
     def _attending(self, rows: int, heads: int, batch: so.Batch) -> Iterator[partial[Any]]:
         model, q = self._model, self._floats(rows, heads, self._model.dim)
-        indices, extras = self._ints(rows, model.attended), dict[str, Any]()
+        indices, extras = self._ints(rows, model.attended), dict[str, Any](value_dim=model.value_dim)
+        if model.sink:
+            extras["sink"] = self._floats(heads, dtype=torch.float32)
         if model.window:
-            extras = {"extra_cache": self._cache, "extra_indices": indices, "extra_batch": batch}
-            indices, extras["sink"] = self._ints(rows, model.window), self._floats(heads, dtype=torch.float32)
+            extras |= {"extra_cache": self._cache, "extra_indices": indices, "extra_batch": batch}
+            indices = self._ints(rows, model.window)
         attend: Callable[..., partial[Any]] = partial(
             partial, so.sparse_attention, cache=self._cache, indices=indices, scale=1.0, **extras
         )
@@ -158,5 +154,5 @@ class _Layer:
         yield attend(q, batch=batch)
         yield attend(q[..., : model.latent_dim], batch=batch, q_rope=q[..., model.latent_dim :])
         yield attend(q, batch=batch, counts=self._ints(rows), return_lse=True)
-        outs = self._floats(2, rows, heads, min(model.dim, 512))
+        outs = self._floats(2, rows, heads, model.value_dim)
         yield partial(so.merge_partials, outs, self._floats(2, rows, heads, dtype=torch.float32))

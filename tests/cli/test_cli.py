@@ -5,25 +5,12 @@ import pytest
 import torch
 
 import sieveops as so
-from sieveops._cli import COMMANDS, main
+from sieveops._cli import COMMANDS
 from sieveops._data.formats import FORMATS
 from sieveops._models import MODELS
 from sieveops._ops.catalog import OPS
 from sieveops.backends.cuda import jit
 from sieveops.dispatch import Support, backends
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(line, status=0):
-        try:
-            assert main(line.split()) == status
-        except SystemExit as exit:
-            assert exit.code == status
-        printed = capsys.readouterr()
-        return printed.err if status == 2 else printed.out
-
-    return run
 
 
 def test_help(cli):

@@ -13,7 +13,7 @@ import torch
 
 import sieveops as so
 from sieveops._data.formats import FORMATS
-from sieveops._models import MODELS
+from sieveops._models import PUBLISHED
 from sieveops._ops.catalog import OPS
 from sieveops.dispatch import backends
 
@@ -77,5 +77,5 @@ def test_the_references_are_complete():
     for function in (*public, so.Batch, so.Batch.causal, so.PagedCache, so.PagedCache.zeros):
         bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
         assert f"{function.__name__}{inspect.Signature(bare)}" in signatures
-    for page, names in (("docs/formats.md", FORMATS), ("docs/backends.md", [*MODELS, *backends()])):
+    for page, names in (("docs/formats.md", FORMATS), ("docs/backends.md", [*PUBLISHED, *backends()])):
         assert [name for name in names if f"`{name}`" not in read(page)] == []

@@ -1,0 +1,137 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from sieveops._cli.models import find_model
+from sieveops._models import PUBLISHED
+from sieveops._ops.catalog import OPS
+from sieveops.dispatch import Support
+
+MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 2048}
+GLM = MLA | {"model_type": "glm_moe_dsa", "num_attention_heads": 64, "index_n_heads": 32, "head_dim": 192}
+V4 = {"model_type": "deepseek_v4", "head_dim": 512, "qk_rope_head_dim": 64, "sliding_window": 128}
+V4 |= {"num_attention_heads": 64, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
+KIMI_INDEXER = {"index_num_heads": 32, "index_head_dim": 128, "index_topk": 2048}
+CONFIGS = {
+    "deepseek-v3.2": MLA | {"model_type": "deepseek_v32", "num_attention_heads": 128, "index_n_heads": 64},
+    "deepseek-v4-flash": V4,
+    "deepseek-v4-pro": V4 | {"num_attention_heads": 128, "index_topk": 1024},
+    "deepseek-v4.1": {
+        "text_config": V4 | {"model_type": "deepseek_v41_text", "index_n_heads": 32, "candidate_topk_blocks": 2048},
+        "vision_config": {"num_attention_heads": 16},
+    },
+    "glm-5.2": GLM | {"index_topk_pattern": None, "index_kpool": None},
+    "glm5next": {"text_config": GLM | {"qk_rope_head_dim": 0, "index_kpool": 4}},
+    "kimi-k3.1": {
+        "text_config": {
+            "num_attention_heads": 96,
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "dsa_config": KIMI_INDEXER,
+        }
+    },
+    "longcat-2": GLM | {"model_type": "longcat_flash", "index_init_tokens": 16, "index_local_tokens": 1024},
+}
+
+
+def save(folder, config, encoding="utf-8"):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding, newline="\r\n")
+    return str(folder / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("zai-org/GLM-5.1", "glm-5"),
+        ("zai-org/GLM-5.2-FP8", "glm-5"),
+        ("/nowhere/GLM_5/", "glm-5"),
+        ("models--nvidia--GLM-5.3-NVFP4", "glm-5"),
+        ("zai-org/GLM-5.3-Flash-FP8", "glm5next"),
+        ("deepseek-ai/DeepSeek-V3.2-Exp", "deepseek-v3.2"),
+        ("deepseek-ai/DeepSeek-V4-Flash-0731", "deepseek-v4-flash"),
+        ("deepseek-ai/DeepSeek-V4.1-Flash", "deepseek-v4.1"),
+        ("mistralai/Mistral-Large-4-1T-A52B", "mistral-large-4"),
+        ("dots-studio/dots3-note-prev", "dots3-note"),
+        ("tencent/Hy4", "hy4"),
+        ("tencent/Hy4-preview", "hy4-preview"),
+        ("LongCat-2.0", "longcat-2"),
+        ("skt/A.X-K2", "a.x-k2"),
+    ],
+)
+def test_a_published_name(text, name):
+    assert find_model(text) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("text", ["", "deepseek-ai/DeepSeek-V3", "DeepSeek-V4", "GLM-5.9", "glm-50", "x" * 5000])
+def test_a_near_miss_is_not_guessed(text):
+    with pytest.raises(ValueError, match="or one of"):
+        find_model(text)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_gives_what_its_name_gives(name, tmp_path):
+    assert find_model(save(tmp_path, CONFIGS[name])) == find_model(str(tmp_path)) == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_editors_save_it(encoding, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save(tmp_path / "my model", GLM | {"_name_or_path": "智谱/GLM"}, encoding)
+    assert find_model("~/my model") == PUBLISHED["glm-5"]
+
+
+def test_a_folders_config_counts_before_its_name(tmp_path):
+    folder = tmp_path / "DeepSeek-V3.2"
+    folder.mkdir()
+    assert find_model(str(folder)) == PUBLISHED["deepseek-v3.2"]
+    save(folder, GLM | {"num_attention_heads": 6, "kv_lora_rank": 96})
+    assert find_model(str(folder)) == replace(PUBLISHED["glm-5"], heads=6, latent_dim=96, kv_format="bf16")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        ("", "cannot read"),
+        ("[1]", "must hold a JSON object"),
+        ('{"model_type": "gpt2"}', "has no index_topk"),
+        (json.dumps(GLM | {"kv_lora_rank": None}), "has no kv_lora_rank"),
+        (json.dumps(GLM | {"index_topk": "2048"}), "index_topk in"),
+        (json.dumps(GLM | {"num_attention_heads": 0}), "num_attention_heads in"),
+    ],
+)
+def test_a_bad_config_gets_one_line_that_names_the_cause(cli, content, message, tmp_path):
+    path = tmp_path / "GLM-5-config.json"
+    if content is not None:
+        path.write_text(content)
+    (line,) = cli(f"warmup --model {path} --device cpu", 2).splitlines()
+    assert message in line
+    assert str(path) in line
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_explain_asks_about_the_models_own_calls(cli, add_backend, name):
+    asked, model = {}, PUBLISHED[name]
+    spy = {"supports_combination": lambda _, each: asked.update({each.op: each}) or Support.no("only listens")}
+    add_backend("spy", ops=("sparse_attention", "indexer_topk"), **spy)
+    for op in OPS:
+        assert json.loads(cli(f"explain {op} --model {name} --tp 8 --hardware cpu --json"))["backend"] == "torch"
+    attention, indexer = asked["sparse_attention"], asked["indexer_topk"]
+    assert (attention.heads, attention.dim, attention.format) == (model.heads // 8, model.dim, model.kv_format)
+    assert ("sink" in attention.features, "extra_cache" in attention.features) == (model.sink, bool(model.window))
+    assert (indexer.heads, indexer.k) == (model.index_heads, model.k)
+
+
+@pytest.mark.parametrize("rows", [8, 4096])
+@pytest.mark.parametrize("op", ["indexer_topk", "sparse_attention"])
+def test_hopper_runs_the_models_on_its_tuned_kernels(cli, op, rows):
+    for name in (name for name, model in PUBLISHED.items() if model.value_dim == 512):
+        answer = json.loads(cli(f"explain {op} --model {name} --rows {rows} --hardware sm90 --json"))
+        assert answer["backend"] == "cuda_sm90", name
+
+
+def test_warmup_takes_a_config_of_any_shape(cli, tmp_path):
+    config = save(tmp_path, GLM | {"num_attention_heads": 3, "kv_lora_rank": 24, "index_head_dim": 80})
+    assert "nothing to compile" in cli(f"warmup --model {config} --device cpu")
