@@ -8,12 +8,14 @@ from sieveops._dispatch.interface import UnsupportedError
 from sieveops._dispatch.overrides import use_backend
 from sieveops._dispatch.selection import reload_env
 from sieveops._ops import catalog as _catalog  # noqa: F401
+from sieveops._ops.expand_blocks import expand_blocks
 from sieveops._ops.explain import explain
 from sieveops._ops.gather import gather
 from sieveops._ops.indexer_logits import indexer_logits
 from sieveops._ops.indexer_topk import indexer_topk
 from sieveops._ops.merge_partials import merge_partials
 from sieveops._ops.merge_topk import merge_topk
+from sieveops._ops.pool import pool
 from sieveops._ops.quantize_query import quantize_query
 from sieveops._ops.sparse_attention import sparse_attention
 from sieveops._ops.store import store
@@ -33,12 +35,14 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "dcp",
+    "expand_blocks",
     "explain",
     "gather",
     "indexer_logits",
     "indexer_topk",
     "merge_partials",
     "merge_topk",
+    "pool",
     "preferred_formats",
     "quantize_query",
     "reload_env",

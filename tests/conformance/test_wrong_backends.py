@@ -185,6 +185,26 @@ def picks_missing_candidates(call, right):
     right(replace(call, positions=call.positions.abs()))
 
 
+@wrong("pool")
+def pools_token_0_for_a_bad_index(call, right):
+    right(replace(call, indices=call.indices.clamp(min=0)))
+
+
+@wrong("pool")
+def adds_the_bias_in_reverse(call, right):
+    right(replace(call, bias=None if call.bias is None else call.bias.flip(0)))
+
+
+@wrong("expand_blocks")
+def sorts_the_blocks(call, right):
+    right(replace(call, blocks=call.blocks.sort(1).values))
+
+
+@wrong("expand_blocks")
+def expands_past_the_length(call, right):
+    right(call if call.tail else replace(call, lengths=call.lengths + call.block_size))
+
+
 def failures_of(op):
     outcomes = Runner("cpu").run_all(choose(all_cases(), SMALL, [op]), ["fake"])
     return (outcome.details[0] for outcome in outcomes if outcome.status == "failed")

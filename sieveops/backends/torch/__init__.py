@@ -6,7 +6,7 @@ from typing import Any
 from sieveops._torch_internals import autocast_off
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
-from sieveops.backends.torch import attention, indices, logits, steps, storage, topk
+from sieveops.backends.torch import attention, indices, logits, pools, steps, storage, topk
 from sieveops.dispatch import Backend, Combination, Support
 
 
@@ -42,6 +42,8 @@ TORCH_OPS = {
     "merge_partials": in_pytorch(attention.merge_partials, "sink"),
     "to_slots": in_pytorch(indices.to_slots),
     "window_indices": in_pytorch(indices.window_indices),
+    "expand_blocks": in_pytorch(pools.expand_blocks, "tail"),
+    "pool": in_pytorch(pools.pool, "bias"),
     "localize": in_pytorch(indices.localize),
     "shard_lengths": in_pytorch(steps.shard_lengths),
     "shard_candidates": in_pytorch(steps.shard_candidates),

@@ -38,6 +38,8 @@ _OPS = {
     "merge_topk": ("small.merge_topk",),
     "to_slots": ("small.indices",),
     "window_indices": ("small.indices",),
+    "expand_blocks": ("small.pools", "tail"),
+    "pool": ("small.pools", "bias"),
     "localize": ("small.indices",),
     "shard_lengths": ("small.steps",),
     "shard_candidates": ("small.steps",),

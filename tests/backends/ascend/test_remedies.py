@@ -79,9 +79,9 @@ REMOVALS = {
     "6: an empty part's out": Removal(
         "a2 a3", merge.merge_partials, ".masked_fill(empty[..., None], 0)", "", MERGE),
     "7: skipped slots": Removal(
-        "a2 a3 a5", storage.store, "torch.where(any_kept, slots[sources], 0)", "slots", STORE),
+        "a2 a3 a5", storage.store, "torch.where(any_kept, slots.index_select(0, sources), 0)", "slots", STORE),
     "7: a skipped row's bytes": Removal(
-        "a2 a3 a5", storage.store, "values[sources]", "values", STORE),
+        "a2 a3 a5", storage.store, "values.index_select(0, sources)", "values", STORE),
     "7: every slot skipped": Removal(
         "a2 a3 a5", storage.store, "where(any_kept, elements", "where(any_kept | True, elements", STORE),
     "8: topk on -inf": Removal(
