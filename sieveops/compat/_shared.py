@@ -1,6 +1,7 @@
-"""Checks that the originals' argument shapes need, so that errors speak in their terms."""
+"""Checks and refusals that speak in the originals' terms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -19,3 +20,12 @@ def check_shape(name: str, tensor: Tensor, *axes: int | str) -> Sequence[int]:
 
 def not_covered(module: str, name: str, covered: Sequence[str]) -> AttributeError:
     return AttributeError(f"{module} has no {name!r}: it covers sparse attention only, with {', '.join(covered)}")
+
+
+def refusing(name: str, what: str) -> Callable[..., NoReturn]:
+    """Stands for a function that engines import beside the sparse calls."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"sieveops does not cover {what} ({name}): keep importing the original for it")
+
+    return refuse

@@ -97,9 +97,163 @@ def test_paged(device, rows_each, page_size, one_length_a_request):
     assert_logits(got, want, seen, False, torch.bfloat16)
 
 
+@pytest.mark.parametrize("width", [1, 2, 300])
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [
+        (lambda width, schedule: ((width,), {}), torch.float32),
+        (lambda width, schedule: ((width,), {"logits_dtype": torch.bfloat16}), torch.bfloat16),
+        (lambda width, schedule: ((width, torch.bfloat16, schedule), {}), torch.bfloat16),
+        (lambda width, schedule: ((width, schedule), {}), torch.float32),
+        (lambda width, schedule: ((), {"max_seqlen_k": width, "schedule_meta": schedule}), torch.float32),
+        (lambda width, schedule: ((0, width, torch.bfloat16, schedule), {}), torch.bfloat16),
+    ],
+    ids=["2.8", "vllm", "vllm-positional", "sglang", "by-name", "before-2.8"],
+)
+def test_packed_arguments_in_each_release_s_order(device, width, build, dtype):
+    q, kv, weights, starts, ends = packed_inputs()
+    ends = ends.clamp(max=starts + width)
+    rest, named = build(width, deep_gemm.get_mqa_logits_metadata(starts, ends, 700, 12))
+    got = deep_gemm.fp8_fp4_mqa_logits((q, None), kv, weights, starts, ends, *rest, **named)
+    want = reference(q, weights, kv[0].double() * kv[1][:, None]).gather(1, starts[:, None] + torch.arange(width))
+    assert_logits(got, want, between(0 * starts, ends - starts, width), False, dtype)
+
+
+@pytest.mark.parametrize(
+    ("rest", "named"), [((True,), {}), ((1, 0), {}), ((1,), {"max_seqlen_k": 0}), ((), {"clean_logits": 1})]
+)
+def test_a_flag_of_1_is_no_width(rest, named):
+    arguments = packed_inputs()
+    assert deep_gemm.fp8_fp4_mqa_logits(*arguments, *rest, **named).equal(deep_gemm.fp8_mqa_logits(*arguments))
+
+
+def test_sglang_s_names_for_the_older_order(device):
+    q, kv, weights, starts, ends = packed_inputs()
+    schedule, weights = deep_gemm.get_mqa_logits_metadata_legacy(starts, ends, 700, 12), weights.bfloat16()
+    got = deep_gemm.fp8_fp4_mqa_logits_legacy(q, kv, weights, starts, ends, False, 0, torch.bfloat16, schedule)
+    want = reference(q, weights, kv[0].double() * kv[1][:, None])
+    assert_logits(got, want, between(starts, ends, 700), False, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("rest", "dtype"),
+    [
+        (("indices",), torch.float32),
+        ((None,), torch.float32),
+        ((torch.bfloat16,), torch.bfloat16),
+        ((torch.bfloat16, "indices"), torch.bfloat16),
+        ((False, torch.bfloat16, "indices"), torch.bfloat16),
+    ],
+)
+def test_paged_arguments_in_each_release_s_order(device, rest, dtype):
+    (q, cache, weights, lengths, table), key_rows = paged_inputs(rows_each=1)
+    rest = [torch.arange(3, dtype=torch.int32) if each == "indices" else each for each in rest]
+    got = deep_gemm.fp8_fp4_paged_mqa_logits((q, None), cache, weights, lengths, table, None, 600, *rest)
+    assert_logits(got, reference(q, weights, key_rows[:, None]), torch.arange(600) < lengths, False, dtype)
+
+
+def mx(kind, *shape):
+    """An operand with block scales, as `(values, int32 scales)`, and its float64 values."""
+    exponents = torch.full((*shape, 4), 127) if kind == "unit" else torch.randint(123, 130, (*shape, 4))
+    values = torch.randn(*shape, 128).to(E4M3)
+    exact = values.double() * (2.0 ** (exponents - 127)).repeat_interleave(32, -1)
+    return (values, exponents.to(torch.uint8).view(torch.int32)[..., 0]), exact
+
+
+def mx_paged(kind, requests, pages, page_size=64):
+    """A cache, its table, and each request's keys in order."""
+    (values, scales), exact = mx(kind, requests * pages, page_size)
+    cache = torch.cat([values.view(torch.uint8).flatten(1), scales.contiguous().view(torch.uint8)], 1)
+    table = torch.randperm(requests * pages).int().view(requests, pages)
+    return cache.view(requests * pages, page_size, 1, -1), table, exact[table].flatten(1, 2)
+
+
+MX_KINDS = ["unit", "fp8"]
+
+
+@pytest.mark.parametrize("kind", MX_KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [0, 800])
+def test_packed_with_block_scales(device, kind, dtype, width):
+    (q, exact_q), (kv, exact_keys), weights = mx(kind, 9, 12), mx(kind, 700), torch.randn(9, 12, dtype=dtype)
+    *_, starts, ends = packed_inputs()
+    ends[1] = 703  # past the keys
+    got = deep_gemm.fp8_fp4_mqa_logits(q, kv, weights, starts, ends, True, width)
+    want, seen = reference(exact_q, weights, exact_keys), between(starts, ends, 700)
+    if width:
+        columns = starts[:, None] + torch.arange(width)
+        want, seen = want.gather(1, columns.clamp(max=699)), columns < ends.clamp(max=700)[:, None]
+    assert_logits(got, want, seen, True, dtype)
+
+
+@pytest.mark.parametrize("kind", MX_KINDS)
+@pytest.mark.parametrize(("named", "dtype"), [({}, torch.bfloat16), ({"logits_dtype": torch.float32}, torch.float32)])
+def test_paged_with_block_scales(device, kind, named, dtype):
+    (q, exact_q), (cache, table, key_rows) = mx(kind, 3, 2, 12), mx_paged(kind, 3, 4)
+    weights, lengths = torch.randn(6, 12).bfloat16(), torch.randint(1, 257, (3, 2), dtype=torch.int32)
+    got = deep_gemm.fp8_fp4_paged_mqa_logits(q, cache, weights, lengths, table, None, 256, **named)
+    want = reference(exact_q, weights, key_rows[:, None])
+    assert_logits(got, want, torch.arange(256) < lengths.view(-1, 1), False, dtype)
+
+
+def some_blocks(first, last, size, pad):
+    """Up to 16 ascending blocks for each row, with the one that holds its last key; `pad` None repeats that one."""
+    rows = []
+    for low, high in zip((first // size).tolist(), (last // size).tolist(), strict=True):
+        blocks = [*sorted((low + torch.randperm(max(high - low, 0))[:15]).tolist()), high]
+        rows.append(blocks + [high if pad is None else pad] * (16 - len(blocks)))
+    return torch.tensor(rows, dtype=torch.int32)
+
+
+def assert_block_logits(got, dense, keys, seen):
+    want = dense.gather(1, keys.clamp(0, dense.shape[1] - 1))
+    assert got.dtype == torch.bfloat16 and got.is_contiguous() and got.isneginf().equal(~seen)
+    torch.testing.assert_close(got[seen].double(), want[seen], atol=2e-3 * float(want.abs().max()), rtol=2**-7)
+
+
+@pytest.mark.parametrize("kind", MX_KINDS[1:])
+@pytest.mark.parametrize(("size", "unaligned"), [(8, True), (16, True), (8, False)])
+def test_packed_sparse_logits(device, monkeypatch, kind, size, unaligned):
+    monkeypatch.setattr(deep_gemm._sparse_logits, "_SCRATCH_BYTES", 30000)  # several runs of rows
+    (q, exact_q), (kv, exact_keys), weights = mx(kind, 9, 12), mx(kind, 700), torch.randn(9, 12).bfloat16()
+    *_, starts, ends = packed_inputs()
+    shifts = starts % size * unaligned
+    blocks = some_blocks(starts, ends - 1 - shifts, size, None)
+    metadata = deep_gemm.get_sparse_mqa_logits_metadata(starts, ends, 700, blocks, q[0].dtype, size, unaligned)
+    got = deep_gemm.fp8_fp4_sparse_mqa_logits(q, kv, weights, metadata, 16, size, use_unaligned_ks=unaligned)
+    keys = (blocks[..., None] * size + torch.arange(size)).flatten(1) + shifts[:, None]
+    seen = (keys >= starts[:, None]) & (keys < ends[:, None])
+    assert_block_logits(got, reference(exact_q, weights, exact_keys), keys, seen)
+
+
+@pytest.mark.parametrize("kind", MX_KINDS[1:])
+@pytest.mark.parametrize("pad", [None, 2**31 - 1], ids=["vllm", "sglang"])
+def test_paged_sparse_logits(device, kind, pad):
+    (q, exact_q), (cache, table, key_rows) = mx(kind, 5, 1, 12), mx_paged(kind, 5, 4)
+    weights, lengths = torch.randn(5, 12).bfloat16(), torch.tensor([1, 8, 9, 130, 256], dtype=torch.int32)
+    blocks, requests = some_blocks(0 * lengths, lengths - 1, 8, pad), torch.arange(5, dtype=torch.int32)
+    metadata = deep_gemm.get_paged_sparse_mqa_logits_metadata(lengths, table, requests, 64, blocks, q[0].dtype, 8)
+    got = deep_gemm.fp8_fp4_paged_sparse_mqa_logits(q, cache, weights, metadata, 16, 8)
+    keys = (blocks[..., None].long() * 8 + torch.arange(8)).flatten(1)
+    assert_block_logits(got, reference(exact_q, weights, key_rows[:, None]), keys, keys < lengths[:, None])
+    with pytest.raises(ValueError, match="metadata must come from this module's get_paged_sparse"):
+        deep_gemm.fp8_fp4_paged_sparse_mqa_logits(q, cache, weights, metadata[1:], 16, 8)
+
+
+def test_the_number_of_multiprocessors_can_be_set():
+    usual = deep_gemm.get_num_sms()
+    deep_gemm.set_num_sms(7)
+    assert deep_gemm.get_num_sms() == 7
+    deep_gemm.set_num_sms(0)
+    assert deep_gemm.get_num_sms() == usual
+
+
 def test_no_rows():
     q, kv, weights, starts, ends = packed_inputs()
     assert deep_gemm.fp8_mqa_logits(q[:0], kv, weights[:0], starts[:0], ends[:0]).shape == (0, 700)
+    assert deep_gemm.fp8_fp4_mqa_logits(
+        mx("fp8", 0, 12)[0], mx("fp8", 0)[0], weights[:0], starts[:0], ends[:0], 5
+    ).shape == (0, 5)
 
 
 def test_it_follows_overrides():
@@ -117,6 +271,10 @@ def test_what_is_not_covered_says_so():
     q, *rest = packed_inputs()
     with pytest.raises(NotImplementedError, match="FP4"):
         deep_gemm.fp8_fp4_mqa_logits((q.view(torch.int8)[..., :64], torch.ones(9, 12).int()), *rest)
+    with pytest.raises(ValueError, match=r"q\[1\] must have shape \[9, 12\]"):
+        deep_gemm.fp8_fp4_mqa_logits((q, torch.ones(9).int()), *rest)
+    with pytest.raises(TypeError, match="max_seqlen_k must be an int"):
+        deep_gemm.fp8_fp4_mqa_logits(q, *rest, False, 300.0)
     with pytest.raises(AttributeError, match="sparse attention only"):
         _ = deep_gemm.fp8_gemm_nt
 

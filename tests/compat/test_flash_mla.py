@@ -1,4 +1,5 @@
 import math
+import sys
 import weakref
 
 import pytest
@@ -110,6 +111,41 @@ def test_prefill(device, dim):
     assert statistics == [None, None]
 
 
+@pytest.mark.parametrize("rows_each", [1, 2])
+@pytest.mark.parametrize("room", [(0, 0), (0, 5), (1, 5)], ids=["contiguous", "padded-heads", "padded-rows"])
+def test_decode_fills_out_and_returns_it(device, rows_each, room):
+    q, plane = torch.randn(3, rows_each, 4, 512).bfloat16(), padded_cache("fp8_ds_v4", 64)[1]
+    indices, memory = some_indices(3, rows_each, 9), q.new_full((3, rows_each + room[0], 4 + room[1], 512), 7)
+    out, want = memory[:, :rows_each, :4], decode(flash_mla, q, plane, indices, out=None)
+    got = decode(flash_mla, q, plane, indices, out=out)
+    assert got[0] is out and out.equal(want[0]) and got[1].equal(want[1])
+    assert (memory[:, rows_each:] == 7).all() and (memory[:, :, 4:] == 7).all()
+
+    in_vllm_s_order = (q, plane, None, None, 512, None, None, None, False, True, indices, *[None] * 5)
+    assert flash_mla.flash_mla_with_kvcache(*in_vllm_s_order, out.zero_(), False)[0] is out and out.equal(want[0])
+    assert flash_mla.flash_mla_with_kvcache(*in_vllm_s_order, None, False)[0].equal(want[0])
+
+
+def test_prefill_fills_out_and_returns_it(device):
+    q, kv, memory = torch.randn(7, 12, 512).bfloat16(), torch.randn(700, 1, 512).bfloat16(), torch.full((9, 12, 512), 7)
+    arguments, memory = (q[:, :8], kv, some_indices(7, 1, 90), 0.1), memory.bfloat16()
+    out, want = memory[1:8, :8], flash_mla.flash_mla_sparse_fwd(*arguments, out=None)
+    got = flash_mla.flash_mla_sparse_fwd(*arguments, out=out)
+    assert got[0] is out and all(map(torch.equal, got, want))
+    assert (memory[::8] == 7).all() and (memory[:, 8:] == 7).all()
+    assert flash_mla.flash_mla_sparse_fwd(*arguments, 512, None, None, out.zero_())[0] is out and out.equal(want[0])
+
+
+def test_prefill_of_the_first_heads(device):
+    q, kv, sink = torch.randn(7, 64, 576).bfloat16(), torch.randn(700, 1, 576).bfloat16(), some_sink(64)
+    indices, counts = some_indices(7, 1, 90), torch.randint(0, 91, (7,), dtype=torch.int32)
+    out, *statistics = flash_mla.flash_mla_sparse_fwd_small_heads(q, kv, indices, 0.1, 8, sink, counts)
+    cache = so.PagedCache("bf16", kv)
+    want = oracle.sparse_attention(q[:, :8], cache, indices[:, 0], 0.1, batch=None, sink=sink[:8], counts=counts)
+    compare.attention(out, want)
+    assert statistics == [None, None]
+
+
 def test_a_cache_is_read_anew_in_each_call_and_not_kept_alive(device):
     q, indices = torch.zeros(1, 1, 2, 576).bfloat16(), torch.ones(1, 1, 1).int()
     for value in range(3):
@@ -133,6 +169,10 @@ def test_it_compiles_whole():
     [
         (656, {"indices": None}, NotImplementedError, "dense attention"),
         (288, {}, NotImplementedError, "FP4"),
+        (352, {}, NotImplementedError, "FP4"),
+        (656, {"heads_per_group": 4}, NotImplementedError, "heads_per_group"),
+        (656, {"out": torch.zeros(2, 4, 512).bfloat16()}, ValueError, r"out must have shape \[2, 1, 4, 512\]"),
+        (656, {"out": torch.zeros(2, 1, 4, 512)}, TypeError, "out must be torch.bfloat16"),
         (528, {}, NotImplementedError, "V32_NO_ROPE"),
         (528, {"kv_format": "V41"}, NotImplementedError, "V4.1"),
         (656, {"kv_format": "V5"}, ValueError, "kv_format must be"),
@@ -149,11 +189,26 @@ def test_a_refusal_says_why(width, options, error, words):
         decode(flash_mla, q, plane, **{"indices": torch.zeros(2, 1, 8).int(), **options})
 
 
-def test_dense_prefill_imports_but_refuses():
-    from sieveops.compat.flash_mla import flash_attn_varlen_func
+@pytest.mark.parametrize("module", [flash_mla, flash_mla.flash_mla_interface])
+@pytest.mark.parametrize("packing", ["", "kvpacked_", "qkvpacked_"])
+def test_dense_prefill_imports_but_refuses(module, packing):
+    with pytest.raises(NotImplementedError, match=f"dense attention .flash_attn_varlen_{packing}func"):
+        getattr(module, f"flash_attn_varlen_{packing}func")()
 
-    with pytest.raises(NotImplementedError, match="dense attention"):
-        flash_attn_varlen_func()
+
+def test_it_can_stand_under_the_original_s_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)
+    monkeypatch.setattr(flash_mla, "flash_mla_interface", flash_mla.flash_mla_interface)  # the import rebinds it
+    monkeypatch.setitem(sys.modules, "flash_mla.flash_mla_interface", None)
+    del sys.modules["flash_mla.flash_mla_interface"]
+    from flash_mla import fused_norm_rope_attn_rope_cast, has_legacy
+    from flash_mla.flash_mla_interface import FlashMLASchedMeta
+
+    assert isinstance(flash_mla.get_mla_metadata()[0], FlashMLASchedMeta) and has_legacy()
+    assert not hasattr(flash_mla, "sparse_decode_num_sm_parts")
+    for name in ("prefill", "decode", "permute_q_b_proj", "permute_wv_proj"):
+        with pytest.raises(NotImplementedError, match=f"attention fused with .*{name}"):
+            getattr(fused_norm_rope_attn_rope_cast, name)(q=None)
 
 
 @pytest.mark.sm90

@@ -1,10 +1,9 @@
-"""DeepGEMM's indexer calls, with its arguments, shapes and conventions, on any chip.
+"""The logits of all that each row sees, over packed or paged keys."""
 
-Any head count, page size and number of rows a request will do. Schedules are accepted and never read, so they cannot
-go stale. Results come from `sieveops.indexer_logits`, and follow the backend overrides.
-"""
-
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import wraps
+from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,35 +11,47 @@ from torch import Tensor
 import sieveops as so
 from sieveops._data import checks as check
 from sieveops._ops.shift_logits import shift_logits
-from sieveops.compat._shared import check_shape, not_covered
+from sieveops.compat._shared import check_shape
+from sieveops.compat.deep_gemm._operands import Query, packed_keys, paged_keys, plain_query, split_query
 
-__all__ = [
-    "fp8_fp4_mqa_logits",
-    "fp8_fp4_paged_mqa_logits",
-    "fp8_mqa_logits",
-    "fp8_paged_mqa_logits",
-    "get_num_sms",
-    "get_paged_mqa_logits_metadata",
-]
-
-_Query = Tensor | tuple[Tensor, Tensor | None]
 _ROW_ALIGNMENT = 1024  # bytes; the top-k kernels that follow DeepGEMM rely on its aligned rows
-_SCALE_BYTES = 4
+
+_Logits = Callable[..., Tensor]
 
 
-def get_num_sms() -> int:
-    """The current GPU's multiprocessors, or 1 where there is none."""
-    if not torch.cuda.is_available():
-        return 1
-    return torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+def _in_any_order(shared: int, *, is_packed: bool) -> Callable[[_Logits], _Logits]:
+    """Lets a function take the arguments after the first `shared` as any release orders them.
+
+    2.8 dropped `clean_logits`, and SGLang's build of it `logits_dtype` too. Types tell the rest apart.
+    """
+
+    def decorate(function: _Logits) -> _Logits:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Tensor:
+            args, rest = args[:shared], args[shared:]
+            dtypes = [each for each in rest if isinstance(each, torch.dtype)]
+            numbers = [each for each in rest if isinstance(each, Integral | torch.SymInt)]
+            schedules = [each for each in rest if each is None or isinstance(each, Tensor)]
+            is_width = len(numbers) == 1 and not isinstance(numbers[0], bool) and "max_seqlen_k" not in kwargs
+            if is_packed and is_width:
+                return function(*args, False, *numbers, **_with_dtype(args, dtypes, kwargs))
+            if len(dtypes) + len(numbers) + len(schedules) < len(rest) or len(numbers) > 1 + is_packed:
+                return function(*args, *rest, **kwargs)  # in no release's order, so the checks are to name the fault
+            return function(*args, *numbers, **_with_dtype(args, dtypes, kwargs))
+
+        return call
+
+    return decorate
 
 
-def get_paged_mqa_logits_metadata(
-    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
-) -> Tensor:
-    """Zeros in the original's shape, for engines that copy the schedule into a buffer."""
-    check.tensor("context_lens", context_lens, None, check.INDICES)
-    return context_lens.new_zeros((check.integer("num_sms", num_sms, 0) + 1, 2), dtype=torch.int32)
+def _with_dtype(args: tuple[Any, ...], dtypes: list[torch.dtype], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if dtypes:
+        return dict(**kwargs, logits_dtype=dtypes[0])
+    q, weights = args[0] if args else kwargs.get("q"), args[2] if len(args) > 2 else kwargs.get("weights")
+    # SGLang's build takes the logits' type from the weights.
+    if split_query(q)[1] is not None and isinstance(weights, Tensor) and weights.dtype == torch.bfloat16:
+        return {"logits_dtype": torch.bfloat16, **kwargs}
+    return kwargs
 
 
 def fp8_mqa_logits(
@@ -61,8 +72,9 @@ def fp8_mqa_logits(
     return fp8_fp4_mqa_logits(q, kv, weights, starts, ends, bool(clean_logits), max_seqlen_k)
 
 
+@_in_any_order(5, is_packed=True)
 def fp8_fp4_mqa_logits(
-    q: _Query,
+    q: Query,
     kv: tuple[Tensor, Tensor],
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
@@ -75,26 +87,23 @@ def fp8_fp4_mqa_logits(
     """Scores packed keys. Row t sees the keys from `cu_seq_len_k_start[t]` up to `cu_seq_len_k_end[t]`.
 
     Args:
-        q: fp8 `[T, H, D]`, alone or as `(q, None)`.
-        kv: fp8 keys `[S, D]` and their fp32 scales `[S]`.
+        q: fp8 `[T, H, D]`, alone or as `(q, None)`; or with int32 `[T, H]`, four ue8m0 scales a head.
+        kv: fp8 keys `[S, D]` and their scales `[S]`: fp32, or four ue8m0 in an int32.
         clean_logits: whether the cells that a row does not see are -inf, or unspecified.
         max_seqlen_k: with 0 the result is `[T, S]` and a column is a key's index. Otherwise it is this wide, and
             columns count from the row's start.
     """
-    if type(clean_logits) is int and clean_logits > 1:  # DeepGEMM 2.8 has max_seqlen_k in this place
-        clean_logits, max_seqlen_k = False, clean_logits
-    values = _fp8_query(q)
-    rows, _, dim = check_shape("q", values, "T", "H", "D")
-    if not isinstance(kv, tuple | list) or len(kv) != 2:
-        raise TypeError(f"kv must be a pair (keys, scales), got {type(kv).__name__}")
-    num_keys, _ = check_shape("kv[0]", kv[0], "S", dim)
-    check.tensor("kv[1]", kv[1], None, (torch.float32,))
-    cache = so.PagedCache.wrap("fp8_index_split", *kv)
+    values, scales = split_query(q)
+    rows, _, width = check_shape("q", values, "T", "H", "D")
+    values, weights = plain_query(values, scales, weights)
+    cache, num_keys = packed_keys(kv, width), kv[0].shape[0]
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
     check.shaped("cu_seq_len_k_start", starts, (rows,), check.INDICES, values.device)
     check.shaped("cu_seq_len_k_end", ends, (rows,), check.INDICES, values.device)
 
     if check.integer("max_seqlen_k", max_seqlen_k, 0):
+        if cache.num_slots > num_keys:  # its last page is padded
+            ends = ends.clamp(max=num_keys)
         batch = so.Batch(ends - starts, starts=starts, max_length=max_seqlen_k)
         return _score(values, weights, cache, batch, clean_logits, logits_dtype)
     # Scoring from key 0 would spend time on the keys of every earlier request.
@@ -122,8 +131,9 @@ def fp8_paged_mqa_logits(
     )
 
 
+@_in_any_order(7, is_packed=False)
 def fp8_fp4_paged_mqa_logits(
-    q: _Query,
+    q: Query,
     kv_cache: Tensor,
     weights: Tensor,
     context_lens: Tensor,
@@ -137,17 +147,15 @@ def fp8_fp4_paged_mqa_logits(
     """Scores paged keys, as `[B * n, max_context_len]`.
 
     Args:
-        q: fp8 `[B, n, H, D]`, alone or as `(q, None)`.
-        kv_cache: `[pages, page_size, 1, D + 4]` in the "fp8_index" format.
+        q: fp8 `[B, n, H, D]`, alone or as `(q, None)`; or with int32 `[B, n, H]`, four ue8m0 scales a head.
+        kv_cache: `[pages, page_size, 1, D + 4]` in the "fp8_index" format, or "fp8_index_ue8m0" if q has scales.
         weights: `[B * n, H]`.
         context_lens: `[B, n]`, each row's length; or `[B]`, where row j of n sees `context_lens[b] - n + j + 1`.
         indices: the original's hint at which rows share a request. It changes no result.
     """
-    if isinstance(clean_logits, Tensor):  # DeepGEMM 2.8 has indices in this place
-        clean_logits = False
-    values = _fp8_query(q)
-    requests, rows_each, _, dim = check_shape("q", values, "B", "n", "H", "D")
-    check_shape("kv_cache", kv_cache, "pages", "page_size", 1, dim + _SCALE_BYTES)
+    values, scales = split_query(q)
+    requests, rows_each, _, _ = check_shape("q", values, "B", "n", "H", "D")
+    cache = paged_keys(kv_cache, values, scales)
     check_shape("block_table", block_table, requests, "pages")
     width = check.integer("max_context_len", max_context_len, 0)
     if len(check.tensor("context_lens", context_lens, None, check.INDICES)) == 1:
@@ -156,21 +164,7 @@ def fp8_fp4_paged_mqa_logits(
     else:
         check_shape("context_lens", context_lens, requests, rows_each)
         batch = so.Batch(context_lens.flatten(), block_table, max_length=width)
-    cache = so.PagedCache.wrap("fp8_index", kv_cache)
-    return _score(values.flatten(0, 1), weights, cache, batch, clean_logits, logits_dtype)
-
-
-def _fp8_query(q: _Query) -> Tensor:
-    if not isinstance(q, tuple | list):
-        return q
-    if len(q) != 2:
-        raise TypeError(f"q must be a tensor or a pair (values, None), got {len(q)} items")
-    if q[1] is not None:
-        raise NotImplementedError(
-            "sieveops does not cover FP4 or MXFP8 queries, which come with block scales: "
-            "pass fp8 values as (q, None), with their scales folded into the weights"
-        )
-    return q[0]
+    return _score(*plain_query(values, scales, weights), cache, batch, clean_logits, logits_dtype)
 
 
 def _score(
@@ -180,7 +174,3 @@ def _score(
     width, step = batch.width(cache), _ROW_ALIGNMENT // dtype.itemsize
     out = q.new_empty((q.shape[0], (width + step - 1) // step * step), dtype=dtype)[:, :width]
     return so.indexer_logits(q, weights, cache, batch, out_dtype=dtype, clean=bool(clean), out=out)
-
-
-def __getattr__(name: str) -> NoReturn:
-    raise not_covered(__name__, name, __all__)

@@ -1,56 +1,20 @@
-"""FlashMLA's sparse calls, with its arguments, shapes and conventions, on any chip.
-
-Any head count, number of indices and page size will do, and an index outside the cache is ignored. Schedules are
-accepted and never read. Results come from `sieveops.sparse_attention`, and follow the backend overrides.
-"""
+"""Sparse decode and prefill."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import sieveops as so
 from sieveops._data import checks as check
-from sieveops.compat._shared import check_shape, not_covered
-
-__all__ = [
-    "FlashMLASchedMeta",
-    "flash_mla_sparse_fwd",
-    "flash_mla_with_kvcache",
-    "get_mla_decoding_metadata",
-    "get_mla_metadata",
-]
+from sieveops.compat._shared import check_shape
 
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _NAMED_FORMATS = {"V32": "fp8_ds_mla", "V32_NO_ROPE": "fp8_ds_mla_nope", "V4": "fp8_ds_v4"}
 _FORMATS_BY_BYTES = {656: "fp8_ds_mla", 584: "fp8_ds_v4"}
 _UNCOVERED_NAMES = {"V41": "DeepSeek V4.1's", "V41_FP4": "FP4"}
-_AMBIGUOUS_BYTES, _FP4_BYTES = 528, 288
-_SCHEDULE_WIDTH = 8
-
-
-@dataclass
-class FlashMLASchedMeta:
-    """Has the fields that engines touch. Nothing reads them."""
-
-    have_initialized: bool = False
-    config: Any = None
-    tile_scheduler_metadata: Tensor | None = None
-    num_splits: Tensor | None = None
-
-
-def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
-    """An empty schedule. Like the original, it ignores the arguments that older releases took."""
-    return FlashMLASchedMeta(), None
-
-
-def get_mla_decoding_metadata(seqlens_k: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """Zeros, for engines that copy a schedule and its split counts into buffers."""
-    (requests,) = check_shape("seqlens_k", seqlens_k, "B")
-    schedule = seqlens_k.new_zeros((1, _SCHEDULE_WIDTH), dtype=torch.int32)
-    return schedule, schedule.new_zeros(requests + 1)
+_AMBIGUOUS_BYTES, _FP4_BYTES = 528, (288, 352)
 
 
 def flash_mla_with_kvcache(
@@ -75,6 +39,9 @@ def flash_mla_with_kvcache(
     kv_format: str | None = None,
     descale_q: Tensor | None = None,
     descale_k: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    heads_per_group: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Sparse attention over a paged cache. As in the original, `block_table` and `cache_seqlens` are not read.
 
@@ -84,10 +51,15 @@ def flash_mla_with_kvcache(
             `kv_format="V32_NO_ROPE"`, or unquantised rows.
         indices: slots `[B, n, K]`.
         topk_length: `[B]`, how many of each row's indices count.
+        out: receives the result, and may be strided.
 
     Returns:
         `out [B, n, H, head_dim_v]`, and `lse [B, H, n]` in natural log, without the sink, and +inf for an empty row.
     """
+    if enable_batch_invariant is None or isinstance(enable_batch_invariant, Tensor):  # vLLM's build has out here
+        out, enable_batch_invariant = enable_batch_invariant if out is None else out, use_legacy
+    if heads_per_group:
+        raise NotImplementedError("sieveops does not cover tokens packed into heads: heads_per_group must be 0")
     if indices is None or descale_q is not None or descale_k is not None:
         raise NotImplementedError(
             "sieveops.compat.flash_mla does not cover dense attention: pass indices, and no descale_q or descale_k. "
@@ -95,8 +67,12 @@ def flash_mla_with_kvcache(
         )
     if causal:
         raise ValueError("causal must be False when indices are given: they alone say what a row sees")
-    requests, rows_each, _, dim = check_shape("q", q, "B", "n", "H", "d")
-    by_request = (requests, rows_each)
+    requests, rows_each, heads, dim = check_shape("q", q, "B", "n", "H", "d")
+    by_request, flat_out = (requests, rows_each), None
+    if out is not None:
+        check.output(out, (*by_request, heads, head_dim_v), q.dtype, q.device)
+        if 1 in by_request or out.stride(0) == rows_each * out.stride(1):  # else flattening would copy it
+            flat_out = out.flatten(0, 1)
     slots, counts = _by_row("indices", indices, "topk_length", topk_length, by_request)
     extra_cache = extra_slots = extra_counts = None
     if extra_k_cache is not None:
@@ -106,7 +82,7 @@ def flash_mla_with_kvcache(
         )
     elif extra_indices_in_kvcache is not None or extra_topk_length is not None:
         raise ValueError("extra_indices_in_kvcache and extra_topk_length need an extra_k_cache, got None")
-    out, lse = so.sparse_attention(
+    result, lse = so.sparse_attention(
         q.flatten(0, 1),
         _wrap("k_cache", k_cache, kv_format),
         slots,
@@ -120,8 +96,13 @@ def flash_mla_with_kvcache(
         value_dim=head_dim_v,
         batch_invariant=enable_batch_invariant,
         return_lse=True,
+        out=flat_out,
     )
-    return out.unflatten(0, by_request), _mark_empty_rows(lse).unflatten(0, by_request).transpose(1, 2)
+    if out is None:
+        out = result.unflatten(0, by_request)
+    elif flat_out is None:
+        out.copy_(result.unflatten(0, by_request))
+    return out, _mark_empty_rows(lse).unflatten(0, by_request).transpose(1, 2)
 
 
 def flash_mla_sparse_fwd(
@@ -134,6 +115,8 @@ def flash_mla_sparse_fwd(
     topk_length: Tensor | None = None,
     use_legacy: bool = False,
     return_log2_lse: bool | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Sparse attention over packed rows.
 
@@ -143,10 +126,13 @@ def flash_mla_sparse_fwd(
         indices: `[T, 1, K]`.
         topk_length: `[T]`, how many of each row's indices count.
         return_log2_lse: None gives the two statistics in natural log, True in base 2, and False as None.
+        out: receives the result, and may be strided.
 
     Returns:
         `out [T, H, d_v]`, then `max_logits` and `lse [T, H]` without the sink. An empty row has -inf and +inf.
     """
+    if isinstance(use_legacy, Tensor):  # vLLM's build has out here
+        out = use_legacy
     rows, _, dim = check_shape("q", q, "T", "H", "d")
     check_shape("kv", kv, "S", 1, dim)
     check.dtype("kv", kv.dtype, check.FLOATS)
@@ -165,13 +151,29 @@ def flash_mla_sparse_fwd(
         value_dim=d_v,
         return_lse=statistics,
         return_max=statistics,
+        out=out,
     )
     if not statistics:
         return result, None, None
-    out, lse, max_logits = result
+    values, lse, max_logits = result
     if return_log2_lse:
         lse, max_logits = lse / math.log(2), max_logits / math.log(2)
-    return out, max_logits, _mark_empty_rows(lse)
+    return values, max_logits, _mark_empty_rows(lse)
+
+
+def flash_mla_sparse_fwd_small_heads(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    active_heads: int,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`flash_mla_sparse_fwd` of the first `active_heads` heads, as `(out [T, active_heads, 512], None, None)`."""
+    heads = slice(check.integer("active_heads", active_heads, 1, check_shape("q", q, "T", "H", "d")[1]))
+    sink = None if attn_sink is None else attn_sink[heads]
+    return flash_mla_sparse_fwd(q[:, heads], kv, indices, sm_scale, 512, sink, topk_length, return_log2_lse=False)
 
 
 def _wrap(name: str, tensor: Tensor, kv_format: str | None, *, is_extra: bool = False) -> so.PagedCache:
@@ -179,7 +181,7 @@ def _wrap(name: str, tensor: Tensor, kv_format: str | None, *, is_extra: bool = 
     width = check_shape(name, tensor, "pages", "page_size", 1, "width")[3]
     if tensor.dtype in _PLAIN_FORMATS:
         return so.PagedCache.wrap(_PLAIN_FORMATS[tensor.dtype], tensor)
-    if uncovered := "FP4" if width == _FP4_BYTES else _UNCOVERED_NAMES.get(kv_format or ""):
+    if uncovered := "FP4" if width in _FP4_BYTES else _UNCOVERED_NAMES.get(kv_format or ""):
         raise NotImplementedError(f"sieveops does not cover {uncovered} caches; {name} has {width} bytes a token")
     if kv_format is not None and not (is_extra and width in _FORMATS_BY_BYTES):
         if kv_format not in _NAMED_FORMATS:
@@ -207,14 +209,3 @@ def _by_row(
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
     return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
-
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("flash_attn_varlen"):
-        return _dense_prefill
-    raise not_covered(__name__, name, __all__)
-
-
-def _dense_prefill(*args: Any, **kwargs: Any) -> NoReturn:
-    """Importable, since engines import it beside the sparse calls."""
-    raise NotImplementedError("sieveops.compat.flash_mla does not cover dense attention (flash_attn_varlen_func)")
