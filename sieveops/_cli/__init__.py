@@ -1,6 +1,7 @@
 """The `sieveops` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names come from files, and the locale may be ASCII
     try:
         status = int(command.run(args))
         sys.stdout.flush()
@@ -41,7 +44,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sieveops {args.command}: {error}", file=sys.stderr)
         return 2
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        _drop_unwritten_output()
         return 141
+    except OSError as error:
+        print(f"sieveops {args.command}: {error}", file=sys.stderr)
+        _drop_unwritten_output()
+        return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _drop_unwritten_output() -> None:
+    """Or the flush at exit would fail too, with a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,8 @@
 """Arguments that several commands take."""
 
 import argparse
+import os
+from pathlib import Path
 
 import torch
 
@@ -36,3 +38,8 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 2^31 - 1, got {text!r}")
     return int(text)
+
+
+def file_path(text: str) -> Path:
+    """A shell leaves the tilde in `--json=~/run.json` as it is."""
+    return Path(os.path.expanduser(text))

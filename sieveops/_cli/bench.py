@@ -1,22 +1,23 @@
 """Times the ops beside DeepGEMM, SGLang's top-k and FlashMLA."""
 
 import argparse
-import os
 import sys
+import time
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from sieveops._cli.arguments import add_device, find_device
+from sieveops._cli.arguments import add_device, file_path, find_device, positive
 from sieveops._dispatch.overrides import parse
-from sieveops.bench.case import Case
+from sieveops._files import check_writable
+from sieveops.bench.case import AUTO, Case
+from sieveops.bench.compiling import compile_ahead
 from sieveops.bench.inputs import Pools
 from sieveops.bench.plot import check_plot, plot
 from sieveops.bench.report import Report, Table
-from sieveops.bench.run import AUTO, describe_machine, run_case
+from sieveops.bench.run import describe_machine, run_case
 from sieveops.bench.suites import SUITES, select_cases
 
 _ALL = "all"
@@ -29,10 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rows", metavar="PATTERN", help="only the rows whose names match, such as 'step-h16-*'", **many)
     add("--backend", metavar="B", help="time each of these backends; default: auto", **many)
     add_device(parser)
-    add("--json", type=Path, metavar="FILE", help="write the results, after every row")
-    add("--plot", type=Path, metavar="FILE", help="draw our times beside the peers' (.png, .svg or .pdf)")
+    add("--jobs", "-j", type=positive, metavar="N", help="first compile every row's kernels in N processes")
+    add("--json", type=file_path, metavar="FILE", help="write the results, after every row")
+    add("--plot", type=file_path, metavar="FILE", help="draw our times beside the peers' (.png, .svg or .pdf)")
     add("--markdown", action="store_true", help="print the table as Markdown")
-    add("--load", type=Path, metavar="FILE", help="show the results in an earlier run's JSON instead of measuring")
+    add("--load", type=file_path, metavar="FILE", help="show the results in an earlier run's JSON instead of measuring")
     add("--list", action="store_true", help="print the rows' names and stop")
 
 
@@ -70,6 +72,11 @@ def _measure(cases: list[Case], backends: list[str], device: torch.device, args:
     print(report.heading(), file=stream)
     if device.type == "cpu":
         print("  On a CPU the shapes are small and the calls eager.", file=stream)
+    if args.jobs:
+        stream.flush()
+        start = time.monotonic()
+        compile_ahead(cases, backends, device, args.jobs)
+        print(f"  Compiling took {time.monotonic() - start:.0f} s.", file=stream)
     print(f"\n{table.heading()}", file=stream, flush=True)
     with tqdm(cases, unit="row", leave=False, disable=None) as progress:
         for case in progress:
@@ -91,8 +98,7 @@ def _suites(args: argparse.Namespace) -> list[str]:
 def _check_outputs(args: argparse.Namespace) -> None:
     """A run must not be lost to a mistyped path."""
     for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}: it must be a file in a writable folder that exists")
+        check_writable(path)
     if args.plot:
         check_plot(args.plot)
     if args.load and args.json and args.load.resolve() == args.json.resolve():

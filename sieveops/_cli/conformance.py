@@ -10,16 +10,17 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from tqdm import tqdm
 
+from sieveops._cli.arguments import file_path
 from sieveops._conformance.case import FULL, SMALL, choose
 from sieveops._conformance.cases import all_cases
 from sieveops._conformance.environment import backend_names, default_device, default_size, describe_environment
 from sieveops._conformance.report import Report
 from sieveops._conformance.runner import Runner
 from sieveops._conformance.workers import Pool
+from sieveops._files import check_writable, write_text
 from sieveops._ops.catalog import OPS
 
 _MAX_DEFAULT_JOBS = 16
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--full", action="store_true", help="add the large cases")
     size.add_argument("--small", action="store_true", help="only the small cases (the default in Triton's interpreter)")
-    add("--report", type=Path, metavar="FILE.json", help="write every result, the hardware and the versions")
+    add("--report", type=file_path, metavar="FILE.json", help="write every result, the hardware and the versions")
     add("--seed", type=int, default=0, help="changes every input, and the shapes of the random cases")
     add("--jobs", "-j", type=int, help="worker processes; 0 runs in this one (default: one a core on a GPU, else 0)")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="when a worker's case counts as hung")
@@ -49,12 +50,13 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print("\n".join(case.name for case in cases))
         return 0 if cases else 1
+    if args.report:
+        check_writable(args.report)
     started = time.monotonic()
     runner = Runner(args.device or default_device(), args.seed, is_sanitized=args.sanitizer)
     jobs = min(_default_jobs(runner) if args.jobs is None else args.jobs, len(cases))
     pool = Pool(runner, jobs, args.timeout) if jobs > 0 else None
     names = backend_names(args.backend, "--backend")
-    _check_writable(args.report)
     environment = pool.describe_environment() if pool else describe_environment(runner)
 
     gpus = 0 if args.sanitizer else environment["hardware"]["gpus"]
@@ -66,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     report.seconds = time.monotonic() - started
     print(report.summary(), flush=True)
     if args.report:
-        args.report.write_text(json.dumps(report.to_json(), indent=1) + "\n", encoding="utf-8")
+        write_text(args.report, json.dumps(report.to_json(), indent=1) + "\n")
     return 0 if report.is_success else 1
 
 
@@ -113,8 +115,3 @@ def _default_jobs(runner: Runner) -> int:
     if runner.is_sanitized or not runner.device.startswith("cuda"):
         return 0
     return min(os.cpu_count() or 1, _MAX_DEFAULT_JOBS)
-
-
-def _check_writable(path: Path | None) -> None:
-    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise ValueError(f"--report must be a file that can be written, got {path}")

@@ -3,24 +3,36 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+AUTO = "auto"
 PAGE_SIZE = 64
 INDEX_DIM = 128
 CONTEXT = 32768
 
-Op = Literal["step", "host", "logits", "topk", "indexer_topk", "attention"]
+Op = Literal["step", "host", "logits", "topk", "indexer_topk", "attention", "quantize_query", "selection"]
+Picks = Literal["independent", "shared", "leading", "counted", "all"]
 
 
 @dataclass(frozen=True)
 class Case:
-    """A shape to time. A "step" is `indexer_topk` then `sparse_attention`, and "host" is its eager host time.
+    """A shape to time.
+
+    A "step" is `indexer_topk` then `sparse_attention`, and "host" is its eager host time. "selection" is the host time
+    of choosing attention's backend again.
 
     Attributes:
         rows_each: causal rows at the end of each request.
         scores: how scores are spread: "random", "clustered", "sorted", "reversed" or "tied".
         ragged: lengths are log-uniform from 1/128 of the context up to it, under a bound a quarter longer.
         packed: index keys lie in one run instead of shuffled pages.
-        limit: microseconds that an H100 SXM's bandwidth or tensor cores allow.
-        target: the peer's time over ours that we aim for on that card; a `gate` is a headline row.
+        picks: what attention reads. "independent": random slots. "shared": ascending positions that neighbouring rows
+            largely share. "leading": the slots of a row's first positions, then -1; "counted" also passes `counts`.
+            "all": `indices=None`.
+        longest: the first request's length, if it is longer than the others' `context`.
+        apart: the first request and the others go in two calls, each under its own bound.
+        table_length: the tokens that a row of the block table holds, if more than the requests need.
+        backend: what runs the row, unless the command names a backend.
+        label: names a row that its shape does not, or a best form.
+        best_form: the same work as it suits our ops best. It stands in the peer's place.
     """
 
     op: Op
@@ -34,17 +46,24 @@ class Case:
     scores: str = "random"
     ragged: bool = False
     packed: bool = False
-    limit: float | None = None
-    target: float | None = None
-    triton_target: float | None = None
-    gate: bool = False
+    picks: Picks = "independent"
+    index_format: str = "fp8_index"
+    page_size: int = PAGE_SIZE
+    int64_lengths: bool = False
+    longest: int = 0
+    apart: bool = False
+    table_length: int = 0
+    backend: str | None = None
     has_peer: bool = True
+    label: str = ""
+    best_form: "Case | None" = None
 
     @property
     def name(self) -> str:
         """The op and whatever differs from the defaults, such as "step-h16-b32-n3"."""
         context = f"{self.context >> 10}k" if self.context % 1024 == 0 else str(self.context)
         parts = (
+            self.backend,
             "prefill" if self.is_prefill else "",
             self.op,
             f"h{self.heads}" if self.heads else "",
@@ -54,9 +73,10 @@ class Case:
             "ragged" if self.ragged else f"c{context}" if self.context != CONTEXT else "",
             self.format if self.format != Case.format else "",
             self.scores if self.scores != Case.scores else "",
+            self.picks if self.picks != Case.picks else "",
             "packed" if self.packed else "",
         )
-        return "-".join(filter(None, parts))
+        return self.label or "-".join(filter(None, parts))
 
     @property
     def rows(self) -> int:
@@ -68,25 +88,43 @@ class Case:
 
     @property
     def scores_keys(self) -> bool:
-        return self.op not in ("topk", "attention")
+        return self.op in ("step", "host", "logits", "indexer_topk")
 
     @property
     def attends(self) -> bool:
-        return self.op in ("step", "host", "attention")
+        return self.op in ("step", "host", "attention", "selection")
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.op in ("host", "selection")
 
     @property
     def max_length(self) -> int:
-        return self.context * 5 // 4 if self.ragged else self.context
+        return self.table_length or self.longest or (self.context * 5 // 4 if self.ragged else self.context)
 
     @property
     def seq_lens(self) -> list[int]:
         if not self.ragged:
-            return [self.context] * self.batch
+            return [self.longest or self.context] + [self.context] * (self.batch - 1)
         # Evenly spaced quantiles keep the total the same in every run; the stride mixes long with short.
         order = sorted(range(self.batch), key=lambda index: index * 0.618 % 1)
         return [round(self.context / 128 ** (index / max(self.batch - 1, 1))) for index in order]
 
+    def forced_backend(self, asked: str) -> str | None:
+        """The ops' `backend=` when the command asks for this one."""
+        name = self.backend or AUTO if asked == AUTO else asked
+        return None if name == AUTO else name
+
     def shrunk(self) -> "Case":
         """A shape of the same kind that a CPU runs in milliseconds."""
-        small = replace(self, limit=None, target=None, triton_target=None, gate=False)
-        return replace(small, batch=2 - self.is_prefill, rows_each=min(self.rows_each, 32), context=1024, k=128)
+        return replace(
+            self,
+            batch=2 - self.is_prefill,
+            rows_each=min(self.rows_each, 32),
+            context=64 if self.context <= self.k else 1024,
+            k=128,
+            longest=min(self.longest, 2048),
+            table_length=min(self.table_length, 4096),
+            backend=None,
+            best_form=self.best_form and self.best_form.shrunk(),
+        )

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 import sieveops as so
-from sieveops.bench.inputs import Inputs
+from sieveops._dispatch.selection import select
+from sieveops.bench.inputs import Inputs, split_off_longest
 
 
 def _unchanged(inputs: Inputs, result: Any) -> Any:
@@ -30,16 +33,30 @@ def from_function(function: Callable[[Inputs], Any]) -> Contender:
     return Contender(lambda inputs: partial(function, inputs))
 
 
+def ours(backend: str | None = None) -> Contender:
+    def bind(inputs: Inputs) -> Callable[[], Any]:
+        if inputs.case.op == "selection":
+            return partial(select, run_ours(inputs, backend, so.explain).combination, backend)
+        if inputs.case.apart:
+            parts = split_off_longest(inputs)
+            return lambda: [run_ours(part, backend) for part in parts]
+        return partial(run_ours, inputs, backend)
+
+    return Contender(bind, lambda inputs, result: torch.cat(result) if inputs.case.apart else result)
+
+
 def run_ours(inputs: Inputs, backend: str | None = None, call: Callable[..., Any] | None = None) -> Any:
     """Runs the case's ops, or hands each with its arguments to `call`."""
     x, case = inputs, inputs.case
-    logits, topk, indexer_topk, attention = _OPS if call is None else (partial(call, op) for op in _OPS)
+    logits, topk, indexer_topk, attention, quantize = _OPS if call is None else (partial(call, op) for op in _OPS)
     if case.op == "logits":
         return logits(x.index_q, x.weights, x.index_cache, x.batch, clean=False, backend=backend)
     if case.op == "topk":
         return topk(x.scores, case.k, lengths=x.lengths, backend=backend)
-    if case.op == "attention":
-        return attention(x.q, x.cache, x.slots, x.scale, batch=None, backend=backend)
+    if case.op == "quantize_query":
+        return quantize(x.index_q, x.weights, backend=backend)
+    if not case.scores_keys:
+        return attention(x.q, x.cache, scale=x.scale, backend=backend, **x.picks)
     positions = indexer_topk(x.index_q, x.weights, x.index_cache, x.batch, case.k, backend=backend)
     if case.op == "indexer_topk":
         return positions
@@ -54,4 +71,10 @@ def chosen_backends(inputs: Inputs, backend: str | None) -> str:
     return "+".join(dict.fromkeys(name for part in parts for name in (part.backend or "none").split("+")))
 
 
-_OPS: tuple[Callable[..., Any], ...] = (so.indexer_logits, so.topk, so.indexer_topk, so.sparse_attention)
+_OPS: tuple[Callable[..., Any], ...] = (
+    so.indexer_logits,
+    so.topk,
+    so.indexer_topk,
+    so.sparse_attention,
+    so.quantize_query,
+)

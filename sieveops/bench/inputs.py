@@ -1,7 +1,7 @@
 """Random inputs for a case, made on the device: one set for each call in a graph."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,12 +12,16 @@ from sieveops._data.cache import PagedCache
 from sieveops._data.elements import E4M3
 from sieveops._data.formats import find_format
 from sieveops.bench.case import INDEX_DIM, PAGE_SIZE, Case
+from sieveops.bench.limit import row_dim, token_bytes
 
 COLD_BYTES = 256 << 20
 _MAX_CALLS = 256
 _MIN_DECODE_CALLS = 4  # so that launching the graph is a small share of a replay
 _POOL_BYTES = 4 << 30
 _TILE_BYTES = 128 << 20
+# Fitted to GLM's picks as LiteDSA reports them: sixteen neighbouring rows cover about 2.5 k keys.
+_COMMON_WEIGHT = 3
+_ROWS_IN_COMMON = (60, 100)
 
 
 @dataclass
@@ -37,31 +41,41 @@ class Inputs:
     slots: Any = None
     scale: float = 192**-0.5
 
+    @property
+    def picks(self) -> dict[str, Any]:
+        """The arguments that tell `sparse_attention` what to read."""
+        if self.case.picks in ("shared", "all"):
+            return {"indices": self.positions, "batch": self.batch}
+        return {"indices": self.slots, "batch": None, "counts": self.lengths if self.case.picks == "counted" else None}
+
 
 class Pools:
-    """Random caches that successive cases share, since filling gigabytes for each would take longer than timing it."""
+    """Random caches that successive cases share, since filling gigabytes for each would take longer than timing it.
 
-    def __init__(self, device: torch.device) -> None:
+    `compiling_only` gives one call's inputs on small caches, which is all that compiling its kernels takes.
+    """
+
+    def __init__(self, device: torch.device, *, compiling_only: bool = False) -> None:
         self.device = device
+        self.most_bytes = _TILE_BYTES if compiling_only else _POOL_BYTES
+        self.most_calls = 1 if compiling_only or device.type == "cpu" else _MAX_CALLS
         self._planes: dict[bool, tuple[str, Tensor]] = {}
 
-    def take(self, format: str, num_pages: int) -> PagedCache:
-        is_index = format == "fp8_index"
+    def take(self, format: str, num_pages: int, page_size: int = PAGE_SIZE) -> PagedCache:
+        is_index = find_format(format).role == "index"
         held, plane = self._planes.pop(is_index, ("", None))
-        if plane is None or held != format or len(plane) < num_pages:
+        if plane is None or held != format or plane.shape[1] != page_size or len(plane) < num_pages:
             plane = None  # frees it before its successor is allocated
-            most = _pool_pages(Case.format if is_index else format)
-            plane = _random_plane(format, most if num_pages > most // 16 else num_pages, self.device)
+            plane = _random_plane(format, num_pages, page_size, self.device)
         self._planes[is_index] = (format, plane)
         return PagedCache(format, plane[:num_pages])
 
 
 def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
-    device = pools.device
-    calls = 1 if device.type == "cpu" else _count_calls(case)
-    seq_lens = torch.tensor(case.seq_lens, dtype=torch.int32, device=device)
+    device, calls = pools.device, min(_count_calls(case), pools.most_calls)
+    seq_lens = torch.tensor(case.seq_lens, dtype=torch.int64 if case.int64_lengths else torch.int32, device=device)
     lengths = Batch.causal(seq_lens, seq_lens[:, None]).row_lengths(case.rows)
-    tables, num_pages = _shuffled_tables(case, calls, device)
+    tables, num_pages = _shuffled_tables(case, calls, pools)
     sets = [Inputs(case, Batch.causal(seq_lens, table, max_length=case.max_length), lengths) for table in tables]
 
     def deal(**stacks: Any) -> None:
@@ -69,30 +83,32 @@ def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
             for inputs, value in zip(sets, stack, strict=True):
                 setattr(inputs, name, value)
 
+    index_shape = (calls, case.rows, case.index_heads)
     if case.op == "topk":
         deal(scores=_scores(case.scores, (calls, case.rows, case.context), device))
+    if case.op == "quantize_query":
+        deal(index_q=_normal((*index_shape, INDEX_DIM), device), weights=torch.randn(index_shape, device=device))
     if case.scores_keys:
-        shape = (calls, case.rows, case.index_heads)
-        weights = torch.randn(shape, device=device)
+        weights = torch.randn(index_shape, device=device)
         if case.scores == "random":
-            index_cache = pools.take("fp8_index", num_pages)
+            index_cache = pools.take(case.index_format, num_pages, case.page_size)
         else:
             index_cache, weights = _patterned_keys(case, tables, num_pages), weights.abs()
-        deal(index_q=_normal((*shape, INDEX_DIM), device).to(E4M3), weights=weights, index_cache=[index_cache] * calls)
+        index_q = _normal((*index_shape, INDEX_DIM), device).to(E4M3)
+        deal(index_q=index_q, weights=weights, index_cache=[index_cache] * calls)
     if case.packed:
         deal(
             index_cache=[PagedCache("fp8_index_split", *packed_keys(inputs)) for inputs in sets],
             batch=[Batch(lengths, max_length=case.context)] * calls,
         )
     if case.attends:
-        cache = pools.take(case.format, num_pages)
+        cache = pools.take(case.format, num_pages, case.page_size)
         deal(q=_normal((calls, case.rows, case.heads, cache.dim), device), cache=[cache] * calls)
-    if case.op == "attention":
-        draws = torch.rand((calls, case.rows, case.context), device=device)
-        draws.masked_fill_(torch.arange(case.context, device=device) >= lengths[:, None], -1)
-        positions = draws.topk(case.k).indices
-        pages = tables.gather(2, (positions // PAGE_SIZE).view(calls, case.batch, -1)).view_as(positions)
-        deal(positions=positions.int(), slots=(pages * PAGE_SIZE + positions % PAGE_SIZE).int())
+    if case.attends and not case.scores_keys and case.picks != "all":
+        positions = _positions(case, calls, lengths)
+        columns = (positions // case.page_size).clamp_(min=0).view(calls, case.batch, -1)
+        slots = tables.gather(2, columns).view_as(positions) * case.page_size + positions % case.page_size
+        deal(positions=positions.int(), slots=slots.int().masked_fill_(positions < 0, -1))
     return sets
 
 
@@ -104,50 +120,73 @@ def packed_keys(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return fields.values[pages].view(E4M3).flatten(0, 1), fields.scales[pages].view(torch.float32).flatten()
 
 
-def _dim(format: str) -> int:
-    return (find_format(format).dims or (576,))[0]
-
-
-def _token_bytes(format: str) -> int:
-    return find_format(format).layout(_dim(format)).bytes_per_token
-
-
-def _pool_pages(format: str) -> int:
-    return _POOL_BYTES // (PAGE_SIZE * _token_bytes(format))
+def split_off_longest(inputs: Inputs) -> list[Inputs]:
+    """The first request and the others, of one row each, as the inputs of two calls."""
+    case, whole, parts = inputs.case, inputs.batch, []
+    assert whole.block_table is not None
+    for rows, bound in ((slice(0, 1), case.longest), (slice(1, None), case.context)):
+        by_row = {name: getattr(inputs, name) for name in ("lengths", "index_q", "weights", "q")}
+        sliced = {name: value[rows] for name, value in by_row.items() if value is not None}
+        batch = Batch.causal(whole.lengths[rows], whole.block_table[rows], max_length=bound)
+        parts.append(replace(inputs, batch=batch, **sliced))
+    return parts
 
 
 def _count_calls(case: Case) -> int:
     if case.is_prefill:
         return 1
     read = 4 * case.rows * case.context if case.op == "topk" else 0
-    read += sum(case.seq_lens) * _token_bytes("fp8_index") if case.scores_keys else 0
-    read += case.rows * case.k * _token_bytes(case.format) if case.attends else 0
+    read += 2 * case.rows * case.index_heads * INDEX_DIM if case.op == "quantize_query" else 0
+    read += sum(case.seq_lens) * token_bytes(case.index_format) if case.scores_keys else 0
+    keys = sum(case.seq_lens) if case.picks == "all" else case.rows * case.k
+    read += keys * token_bytes(case.format) if case.attends else 0
     return min(max(math.ceil(COLD_BYTES / read), _MIN_DECODE_CALLS), _MAX_CALLS)
 
 
-def _shuffled_tables(case: Case, calls: int, device: torch.device) -> tuple[Tensor, int]:
+def _shuffled_tables(case: Case, calls: int, pools: Pools) -> tuple[Tensor, int]:
     """Block tables `[calls, B, pages]` and the pages that they cover. A page recurs only when a pool is used up."""
-    counts = torch.tensor([math.ceil(length / PAGE_SIZE) for length in case.seq_lens] * calls)
-    num_pages = min(int(counts.sum()), _pool_pages(case.format), _pool_pages(Case.format))
+    device = pools.device
+    counts = torch.tensor([math.ceil(length / case.page_size) for length in case.seq_lens] * calls)
+    page_bytes = case.page_size * max(token_bytes(case.format), token_bytes(Case.format))
+    num_pages = min(int(counts.sum()), pools.most_bytes // page_bytes)
     firsts = (counts.cumsum(0) - counts).to(device).view(calls, case.batch, 1)
-    columns = torch.arange(math.ceil(case.max_length / PAGE_SIZE), device=device)
+    columns = torch.arange(math.ceil(case.max_length / case.page_size), device=device)
     return torch.randperm(num_pages, dtype=torch.int32, device=device)[(firsts + columns) % num_pages], num_pages
+
+
+def _positions(case: Case, calls: int, lengths: Tensor) -> Tensor:
+    """int64 `[calls, rows, k]`."""
+    device, shape = lengths.device, (calls, case.rows, case.context)
+    if case.picks in ("leading", "counted"):
+        leading = torch.arange(case.k, device=device).repeat(calls, case.rows, 1)
+        return leading.masked_fill_(leading >= lengths[:, None], -1)
+    draws = torch.randn(shape, device=device)
+    if case.picks == "shared":
+        fewest, most = _ROWS_IN_COMMON
+        ends = torch.randint(fewest, most + 1, (case.rows // fewest + 1,)).cumsum(0).tolist()
+        for run in draws.tensor_split(ends, 1):
+            run.add_(torch.randn((calls, 1, case.context), device=device), alpha=_COMMON_WEIGHT)
+    draws.masked_fill_(torch.arange(case.context, device=device) >= lengths[:, None], -torch.inf)
+    positions = draws.topk(case.k).indices
+    return positions.sort().values if case.picks == "shared" else positions
 
 
 def _normal(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
-def _random_plane(format: str, num_pages: int, device: torch.device) -> Tensor:
+def _random_plane(format: str, num_pages: int, page_size: int, device: torch.device) -> Tensor:
     """Repeats a random tile. It is written without `store`, so that a broken backend cannot spoil the inputs."""
-    tile_pages = min(num_pages, _TILE_BYTES // (PAGE_SIZE * _token_bytes(format)))
-    tile = PagedCache.zeros(format, tile_pages, PAGE_SIZE, dim=_dim(format), device=device)
+    tile_pages = min(num_pages, _TILE_BYTES // (page_size * token_bytes(format)))
+    tile = PagedCache.zeros(format, tile_pages, page_size, dim=row_dim(format), device=device)
     layout, fields = tile.layout, tile.fields
     for field, view in ((layout.values, fields.values), (layout.rope, fields.rope)):
         if field is not None and view is not None:
-            view.copy_(_normal((tile_pages, PAGE_SIZE, field.count), device).to(field.dtype).view(view.dtype))
+            view.copy_(_normal((tile_pages, page_size, field.count), device).to(field.dtype).view(view.dtype))
     if layout.scales is not None and fields.scales is not None:
-        exponents = torch.randint(126, 128, (tile_pages, PAGE_SIZE, layout.scales.count), device=device)
+        alike = layout.write_group // layout.group
+        exponents = torch.randint(126, 128, (tile_pages, page_size, layout.scales.count // alike), device=device)
+        exponents = exponents.repeat_interleave(alike, 2)
         scales = exponents.byte() if layout.scales.dtype == torch.uint8 else (exponents << 23).int()
         fields.scales.copy_(scales.view(torch.uint8))
     source = tile.planes[0]

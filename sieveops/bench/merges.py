@@ -14,12 +14,12 @@ from torch import Tensor
 
 from sieveops import ops
 from sieveops.bench.clock import Clock, GraphClock
+from sieveops.bench.limit import BYTES_PER_MICROSECOND
 from sieveops.conformance import compare
 
 PARTS = (2, 4, 8)
 _HEADS, _VALUE_DIM, _K = 16, 512, 2048
 _CALLS, _ROUNDS = 4, 3
-_BYTES_PER_MICROSECOND = 3.17e6
 
 
 def _partials(parts: int, rows: int) -> tuple[Any, ...]:
@@ -61,7 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
             with torch.device("cuda" if on_gpu else "cpu"):
                 inputs = [make(parts, rows) for _ in range(_CALLS)]
             time, moved = measure(op, inputs)
-            over_limit = time * _BYTES_PER_MICROSECOND / moved
+            over_limit = time * BYTES_PER_MICROSECOND / moved
             print(f"| `{op.__name__}` | {parts} | {moved:,} | {time:.1f} | {over_limit:.2f} |", flush=True)
 
 

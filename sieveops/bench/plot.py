@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from sieveops._files import replacing
+from sieveops.bench.case import AUTO
+from sieveops.bench.record import Record
 from sieveops.bench.report import Report, format_time
-from sieveops.bench.run import AUTO, Record
 
 _PEER_COLOR = "#b5b9c0"
 _COLORS = ("#1a6fd4", "#e08a1e", "#2e9e6b", "#9a55c9")
+_MOST_NAMED_PEERS = 4
 _INCHES_A_BAR = 0.16
 _WORDS = {"h": "{} heads", "i": "{} index heads", "b": "batch {}", "n": "{} rows each", "t": "{} rows", "c": "{} keys"}
 
@@ -54,10 +57,11 @@ def plot(report: Report, path: Path) -> None:
     legend = {"sieveops" if name == AUTO else f"sieveops, {name}": color for name, color in colors.items()}
     peers = dict.fromkeys(name for each in timed if each.peer_microseconds for name in (each.peer or "").split("+"))
     if peers:
-        legend[" / ".join(peers)] = _PEER_COLOR
+        legend[" / ".join(peers) if len(peers) <= _MOST_NAMED_PEERS else "the fastest peer"] = _PEER_COLOR
     handles = [Patch(color=color, label=label) for label, color in legend.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=150)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
 def _in_words(name: str) -> str:

@@ -5,8 +5,9 @@ print(trial.run())
 """
 
 import functools
+import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +15,14 @@ from typing import Any
 import torch
 
 import sieveops as so
-from sieveops.bench.case import Case
+from sieveops.bench.case import AUTO, Case
 from sieveops.bench.clock import Clock, GraphClock
-from sieveops.bench.contender import Contender, from_function, run_ours
+from sieveops.bench.contender import Contender, from_function, ours
 from sieveops.bench.inputs import Inputs, Pools, make_inputs
-from sieveops.bench.peers import find_peer
+from sieveops.bench.peers import find_peers
 from sieveops.bench.suites import SUITES, select_cases
 from sieveops.conformance import compare, oracle
 
-PEER = "peer"
 _ROUNDS = 3
 _CHECKED_ROWS = 4
 _CAPTURE_SECONDS = 0.25
@@ -38,6 +38,15 @@ class Timing:
     scratch_bytes: int | None = None
 
 
+def rivals_of(case: Case, backend: str, device: torch.device) -> dict[str, tuple[Contender, Case]]:
+    """What a backend is timed against, by name, each with the form in which it takes the work."""
+    if best := case.best_form:
+        forced = best.forced_backend(AUTO if best.backend == AUTO else backend)
+        return {f"{forced or 'ours'} {best.label}": (ours(forced), best)}
+    peers = find_peers(case) if device.type == "cuda" else {}
+    return {name: (contender, case) for name, contender in peers.items()}
+
+
 class Trial:
     """Making one builds the inputs. `add` compiles and captures, and only `time` needs the GPU to itself.
 
@@ -46,9 +55,11 @@ class Trial:
 
     def __init__(self, case: Case, pools: Pools) -> None:
         self.case, self.device = case, pools.device
-        self.inputs = make_inputs(case, pools)
+        self._pools, self._inputs = pools, {case: make_inputs(case, pools)}
+        self.inputs = self._inputs[case]
         self.timings: dict[str, Timing] = {}
-        self._clocks: dict[str, tuple[Contender, Clock]] = {}
+        self._clocks: dict[str, tuple[Contender, Clock, list[Inputs]]] = {}
+        self._rivals: list[str] = []
 
     @classmethod
     def named(
@@ -57,22 +68,43 @@ class Trial:
         """A row of any suite on the current GPU, with our ops as they are selected if there are no `variants`."""
         case = row if isinstance(row, Case) else select_cases(list(SUITES), [row])[0]
         trial = cls(case, _shared_pools(torch.cuda.current_device()))
-        for name, function in ({"ours": run_ours} if variants is None else variants).items():
+        if variants is None:
+            trial.add("ours", ours(case.forced_backend(AUTO)))
+        for name, function in (variants or {}).items():
             trial.add(name, from_function(function))
-        if peer and (found := find_peer(case)):
-            trial.add(PEER, found[1])
+        if peer:
+            trial.add_rivals(AUTO)
         return trial
 
-    def add(self, name: str, contender: Contender) -> None:
-        self.timings[name] = Timing()
+    def add(self, name: str, contender: Contender, form: Case | None = None) -> None:
+        """With a `form`, the contender gets inputs of its own."""
+        self.timings[name], form = Timing(), form or self.case
         with self._recording_failure(name):
-            self._clocks[name] = (contender, self._make_clock(contender, self.timings[name]))
+            if form not in self._inputs:
+                self._inputs[form] = make_inputs(form, self._pools)
+            inputs = self._inputs[form]
+            self._clocks[name] = (contender, self._make_clock(contender, inputs, self.timings[name]), inputs)
+
+    def add_rivals(self, backend: str) -> list[str]:
+        """Adds what this backend is timed against, and returns the names."""
+        rivals = rivals_of(self.case, backend, self.device)
+        for name, (contender, form) in rivals.items():
+            if name not in self.timings:
+                self.add(name, contender, form)
+                self._rivals.append(name)
+        return list(rivals)
+
+    def fastest(self, names: Iterable[str]) -> str | None:
+        """One that failed is chosen only if all did."""
+        timings = {name: self.timings[name] for name in names}
+        ranks = {name: (bool(each.error), each.microseconds or math.inf) for name, each in timings.items()}
+        return min(ranks, key=ranks.__getitem__, default=None)
 
     def time(self) -> "Trial":
         """Interleaves the contenders, and takes each one's median round."""
         rounds: dict[str, list[float]] = {name: [] for name in self._clocks}
         for index in range(_ROUNDS + 1):
-            for name, (_, clock) in list(self._clocks.items()):
+            for name, (_, clock, _) in list(self._clocks.items()):
                 with self._recording_failure(name):
                     if index == 0:
                         clock.warm_up()
@@ -84,10 +116,10 @@ class Trial:
 
     def check(self) -> "Trial":
         """Holds some rows of the last timed replay's first and last calls against the oracle."""
-        for name, (contender, clock) in list(self._clocks.items()):
+        for name, (contender, clock, sets) in list(self._clocks.items()):
             with self._recording_failure(name):
                 for index in {0, len(clock.results) - 1}:
-                    inputs = self.inputs[index]
+                    inputs = sets[index]
                     _verify(inputs, contender.convert(inputs, clock.results[index]), contender.any_ties)
         return self
 
@@ -95,29 +127,29 @@ class Trial:
         return self.time().check()
 
     def __str__(self) -> str:
-        peer = self.timings.get(PEER, Timing()).microseconds
+        peer = self.timings.get(self.fastest(self._rivals) or "", Timing()).microseconds
         cells = []
         for name, timing in self.timings.items():
             cell = name if timing.microseconds is None else f"{name} {timing.microseconds:.1f}"
-            if peer and timing.microseconds and name != PEER:
+            if peer and timing.microseconds and name not in self._rivals:
                 cell += f" ({peer / timing.microseconds:.2f}x)"
             cells.append(f"{cell} FAILED {timing.error}" if timing.error else cell)
-        return f"{self.case.name} [target {self.case.target}]: {' | '.join(cells)}"
+        return f"{self.case.name}: {' | '.join(cells)}"
 
-    def _make_clock(self, contender: Contender, timing: Timing) -> Clock:
-        first = contender.bind(self.inputs[0])
+    def _make_clock(self, contender: Contender, inputs: list[Inputs], timing: Timing) -> Clock:
+        first = contender.bind(inputs[0])
         first()  # compiles
         if self.device.type != "cuda":
-            return Clock([first, *map(contender.bind, self.inputs[1:])], self.device)
+            return Clock([first, *map(contender.bind, inputs[1:])], self.device)
         torch.cuda.reset_peak_memory_stats()
         probe = Clock([first], self.device, host_only=True)
         (host_seconds,) = probe.replay(1)
         timing.scratch_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         del probe
         # A call made of hundreds of launches is slow to capture, and needs no company to hide a graph's own launch.
-        count = _HOST_CALLS if self.case.op == "host" else max(int(_CAPTURE_SECONDS / host_seconds), 2)
-        calls = [first, *map(contender.bind, self.inputs[1:count])]
-        return Clock(calls, self.device, host_only=True) if self.case.op == "host" else GraphClock(calls, self.device)
+        count = _HOST_CALLS if self.case.is_on_host else max(int(_CAPTURE_SECONDS / host_seconds), 2)
+        calls = [first, *map(contender.bind, inputs[1:count])]
+        return Clock(calls, self.device, host_only=True) if self.case.is_on_host else GraphClock(calls, self.device)
 
     @contextmanager
     def _recording_failure(self, name: str) -> Iterator[None]:
@@ -155,7 +187,13 @@ def _verify(x: Inputs, result: Any, any_ties: bool) -> None:
     elif case.op == "indexer_topk":
         compare.verify(so.indexer_topk, result, *scoring, case.k, rows=rows)
     elif case.op == "attention":
-        compare.verify(so.sparse_attention, result, x.q, x.cache, x.slots, x.scale, batch=None, rows=rows)
+        compare.verify(so.sparse_attention, result, x.q, x.cache, scale=x.scale, rows=rows, **x.picks)
+    elif case.op == "quantize_query":
+        quantized, weights = result[0].view(torch.uint8)[rows].view(result[0].dtype), result[1][rows]
+        compare.verify(so.quantize_query, (quantized, weights), x.index_q[rows], x.weights[rows])
+    elif case.op == "selection":
+        if not callable(result):
+            raise compare.Mismatch(f"selection gave {result!r}, not a backend's function")
     else:
         positions, out = result
         compare.verify(so.indexer_topk, positions, *scoring, case.k, rows=rows)

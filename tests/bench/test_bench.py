@@ -1,18 +1,19 @@
 import json
+import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from sieveops._cli import main
-from sieveops.bench import run
+from sieveops.bench import compiling, contender, run
 from sieveops.bench.case import Case
 from sieveops.bench.contender import from_function, run_ours
 from sieveops.bench.inputs import COLD_BYTES, Pools, _count_calls, make_inputs
-from sieveops.bench.report import Report
-from sieveops.bench.run import Record
+from sieveops.bench.limit import limit_of
 from sieveops.bench.suites import SUITES, select_cases
-from sieveops.bench.trial import PEER, Trial
+from sieveops.bench.trial import Trial
 from sieveops.conformance import oracle
 
 CPU = torch.device("cpu")
@@ -63,17 +64,56 @@ def test_a_wrong_or_raising_contender_is_reported_and_the_rest_go_on(name):
     assert right.error is None and right.microseconds > 0 and raises.microseconds is None
 
 
-@pytest.mark.parametrize(("time", "error", "verdict"), [(103, None, "met"), (104, None, "missed"), (1, "x", "FAILED")])
-def test_verdicts(time, error, verdict):
-    assert Record("row", "auto", microseconds=time, error=error, peer_microseconds=150, target=1.5).verdict == verdict
+def test_shared_picks_ascend_and_overlap_as_a_trained_models_do():
+    case = Case("attention", rows_each=128, heads=1, format="bf16", picks="shared")
+    torch.manual_seed(0)
+    (inputs,) = make_inputs(case, Pools(CPU))
+    assert (inputs.positions.diff() > 0).all() and (inputs.positions < inputs.lengths[:, None]).all()
+    unions = [len(group.unique()) / case.k for group in inputs.positions.split(16)]
+    assert statistics.median(unions) == pytest.approx(2.5, rel=0.05)
 
 
-@pytest.mark.parametrize("suite", ["decode", "prefill", "scaling", pytest.param("between", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "microseconds"),
+    [
+        ("topk-b1", 1.2),  # an empty kernel
+        ("logits-b32", (32 * 32768 * (132 + 4) + 32 * 64 * 132) / 3.17e6),
+        ("prefill-indexer_topk-t4096", 4096 * (32768 - 4095 / 2) * 2 * 64 * 128 / 1520e6),
+        ("prefill-attention-h64-t4096-bf16", 4096 * 2048 * 64 * 2 * (576 + 512) / 799e6),
+    ],
+)
+def test_the_limit_is_the_roofline(name, microseconds):
+    assert limit_of(select_cases(list(SUITES), [name])[0]) == pytest.approx(microseconds, abs=0.05)
+
+
+def test_the_first_releases_rows_remain():
+    released = (Path(__file__).parents[1] / "release/v1/bench-rows.txt").read_text().splitlines()
+    assert set(released) <= {f"{suite} {case.name}" for suite, cases in SUITES.items() for case in cases}
+
+
+@pytest.mark.parametrize(
+    "suite", ["decode", "prefill", "serving", "scaling", pytest.param("between", marks=pytest.mark.slow)]
+)
 def test_a_suite_runs_on_a_cpu(suite, tmp_path):
     assert bench("--suite", suite, "--json", tmp_path / "run.json") == 0
     rows = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert len(rows) == len(select_cases([suite], shrink=True))
-    assert all(row["microseconds"] > 0 and row["ran_on"] == "torch" and row["target"] is None for row in rows)
+    assert all(row["microseconds"] > 0 and row["ran_on"] == "torch" for row in rows)
+    assert all((row["target"], row["gate"], row["verdict"]) == (None, False, "") for row in rows)
+    assert all(bool(row["speedup"]) == (suite == "serving") for row in rows)
+
+
+def test_compiling_ahead_calls_every_side_of_a_row_once(monkeypatch):
+    calls = []
+    monkeypatch.setattr(contender, "run_ours", lambda inputs, backend: calls.append((inputs.case.page_size, backend)))
+    compiling._call_once(small("serving-pages-of-1"), ["auto", "torch"], CPU)
+    assert calls == [(1, None), (1, "torch"), (64, None), (64, "torch")]
+
+
+@pytest.mark.slow
+def test_jobs(capsys):
+    assert bench("--rows", "topk-b2-c1k", "logits-b2-c1k", "--jobs", 2) == 0
+    assert "Compiling took" in capsys.readouterr().out
 
 
 def test_failing_rows_fail_the_run_but_do_not_stop_it(monkeypatch, capsys):
@@ -86,19 +126,6 @@ def test_failing_rows_fail_the_run_but_do_not_stop_it(monkeypatch, capsys):
     assert bench("--rows", "logits-b2-c1k", "topk-b2-c1k", "--backend", "torch", "flash_mla") == 1
     printed = capsys.readouterr().out
     assert "OutOfMemoryError: no room" in printed and "UnsupportedError" in printed and "4 rows, 3 failed" in printed
-
-
-def test_an_earlier_run_becomes_markdown_and_a_plot(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
-    step = Record("step-h16-b1", "auto", "cuda_sm90", 20, peer="A+B", peer_microseconds=36, target=1.75, gate=True)
-    records = [step, Record("logits-b1", "auto", error="it broke")]
-    Report({"device": "H100", "sieveops": "1", "torch": "2", "peers": {}}, records).write(tmp_path / "run.json")
-    assert bench("--load", tmp_path / "run.json", "--rows", "step-*", "--markdown", "--plot", tmp_path / "a.svg") == 0
-    assert capsys.readouterr().out.splitlines()[2:] == [
-        "| **step-h16-b1** | cuda_sm90 | 20.0 | 36.0 | 1.80 | 1.75 | met |"
-    ]
-    drawing = (tmp_path / "a.svg").read_text()
-    assert "1.80x" in drawing and "step, 16 heads, batch 1" in drawing
 
 
 @pytest.mark.parametrize(
@@ -121,7 +148,6 @@ def test_bad_arguments_are_refused_before_any_timing(arguments, words, capsys, m
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EVERY_OP[:4])
-def test_ours_and_any_peer_are_right_in_a_graph(name):
-    timings = Trial.named(replace(small(name), context=8192, k=2048)).run().timings
-    assert set(timings) <= {"ours", PEER}
-    assert all(timing.error is None and timing.microseconds > 0 for timing in timings.values()), timings
+def test_ours_is_right_in_a_graph(name):
+    timing = Trial.named(replace(small(name), context=8192, k=2048), peer=False).run().timings["ours"]
+    assert timing.error is None and timing.microseconds > 0

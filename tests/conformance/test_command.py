@@ -117,7 +117,7 @@ def test_a_run_that_is_cut_short_reports_and_fails(conformance, fake_backend):
         (["--backend", "nonesuch"], "unknown backend 'nonesuch'"),
         (["--device", "cuda:99", "--jobs", "0"], "cuda:99"),
         (["--device", "abacus", "--jobs", "0"], "abacus"),
-        (["--report", "no/such/folder/report.json"], "--report must be a file that can be written"),
+        (["--report", "no/such/folder/report.json"], "cannot write no/such/folder/report.json"),
     ],
 )
 def test_bad_arguments_are_named(capsys, words, message):

@@ -3,7 +3,6 @@ import logging
 import subprocess
 import sys
 import threading
-import timeit
 from pathlib import Path
 
 import pytest
@@ -183,11 +182,13 @@ def test_dropping_to_torch_on_an_accelerator_warns_once(caplog):
     assert "topk runs on the slow torch backend on odd_chip" in message
 
 
-def test_a_cached_selection_takes_at_most_5_microseconds(make_calls, device):
+def test_a_cached_selection_asks_no_backend(make_calls, device, monkeypatch):
     _, arguments = make_calls(device)["sparse_attention"]
     combination = so.explain(so.sparse_attention, **arguments).combination
     assert combination.hardware == probe(arguments["q"].device)
-    assert min(timeit.repeat(lambda: select(combination, None), number=100, repeat=200)) / 100 < 5e-6
+    chosen = select(combination, None)
+    monkeypatch.setattr("sieveops._dispatch.selection.resolve", None)
+    assert select(combination, None) is chosen
 
 
 def test_a_repeated_call_is_neither_checked_nor_described_again(make_calls, monkeypatch):

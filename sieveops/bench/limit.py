@@ -1,0 +1,50 @@
+"""The roofline of a case on an H100 SXM: a floor under any kernel's time, which none need reach."""
+
+from sieveops._data.formats import find_format
+from sieveops.bench.case import INDEX_DIM, Case
+
+# Measured on the card: a streaming read, large matrix products, and an empty kernel in a graph.
+BYTES_PER_MICROSECOND = 3.17e6
+_BF16_FLOP_PER_MICROSECOND = 799e6
+_FP8_FLOP_PER_MICROSECOND = 1520e6
+_EMPTY_KERNEL_MICROSECONDS = 1.2
+_VALUE_DIM = 512
+
+
+def row_dim(format: str) -> int:
+    return (find_format(format).dims or (576,))[0]
+
+
+def token_bytes(format: str) -> int:
+    return find_format(format).layout(row_dim(format)).bytes_per_token
+
+
+def limit_of(case: Case) -> float | None:
+    """Microseconds. Each op takes the longest of moving its bytes once, its matrix work, and an empty kernel."""
+    if case.is_on_host:
+        return None
+    floors = (max(moved / BYTES_PER_MICROSECOND, busy, _EMPTY_KERNEL_MICROSECONDS) for moved, busy in _ops(case))
+    return round(sum(floors), 1)
+
+
+def _ops(case: Case) -> list[tuple[int, float]]:
+    """Each op's bytes, and its microseconds on the tensor cores."""
+    lengths = [length - back for length in case.seq_lens for back in range(case.rows_each)]
+    pairs, picks_bytes, queries = sum(lengths), 4 * case.rows * case.k, case.rows * case.index_heads
+    if case.op == "topk":
+        return [(4 * pairs + picks_bytes, 0)]
+    if case.op == "quantize_query":
+        return [(queries * (3 * INDEX_DIM + 8), 0)]
+    ops = []
+    if case.scores_keys:
+        read = sum(case.seq_lens) * token_bytes(case.index_format) + queries * (INDEX_DIM + 4)
+        written = 4 * pairs if case.op == "logits" else picks_bytes
+        ops.append((read + written, 2 * pairs * case.index_heads * INDEX_DIM / _FP8_FLOP_PER_MICROSECOND))
+    if case.attends:
+        most = case.max_length if case.picks == "all" else case.k
+        # A request's rows may all pick the same keys, but a prefill's cover about all of its context.
+        keys = sum(length if case.is_prefill else min(length, most) for length in case.seq_lens)
+        widths = case.heads * (row_dim(case.format) + _VALUE_DIM)
+        moved = keys * token_bytes(case.format) + 2 * case.rows * widths + (0 if case.picks == "all" else picks_bytes)
+        ops.append((moved, 2 * widths * sum(min(length, most) for length in lengths) / _BF16_FLOP_PER_MICROSECOND))
+    return ops
