@@ -15,13 +15,16 @@ unexport PYTHONDONTWRITEBYTECODE
 endif
 PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-full test-ascend test-install test-oldest-transformers lint pins clean
+.PHONY: demo test test-chips test-full test-ascend test-install test-oldest-transformers lint pins clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
 
 test: $(DEV)
 	$(PYTEST) $(ARGS)
+
+test-chips: $(DEV)
+	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
 
 test-full: $(DEV) test-install test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)

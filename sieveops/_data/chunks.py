@@ -35,6 +35,11 @@ def even_runs(start: int, stop: int, longest: int) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
+def runs_within(num_rows: int, budget: int, bytes_each: int) -> Iterator[slice]:
+    """Even runs of rows whose scratch fits the budget, or single rows."""
+    return even_runs(0, num_rows, max(budget // bytes_each, 1) if bytes_each else num_rows)
+
+
 def runs(stop: int, step: int, start: int = 0) -> Iterator[slice]:
     """Runs of `step` that cover a range; the last may be shorter."""
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

@@ -79,3 +79,23 @@ def test_private_pytorch_calls_sit_in_one_module():
         )
 
     assert list(filter(uses_them, MODULES)) == ["sieveops._torch_internals"]
+
+
+def test_private_triton_calls_sit_in_one_module():
+    public = {"language", "jit", "constexpr_function", "cdiv", "next_power_of_2"}
+
+    def uses_them(module):
+        nodes = ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8")))
+        named = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "triton"}
+        return (named | {name.split(".")[1] for name in imports_of(module) if name.startswith("triton.")}) - public
+
+    ours = [module for module in MODULES if "triton" in MODULES[module].read_text(encoding="utf-8")]
+    assert list(filter(uses_them, ours)) == ["sieveops.backends.triton.lib.internals"]
+
+
+def test_triton_helpers_and_small_ops_import_no_other_op():
+    """What two ops share belongs in `lib`."""
+    backend = "sieveops.backends.triton"
+    sharing = [module for module in MODULES if within(module, f"{backend}.lib") or within(module, f"{backend}.small")]
+    imported = {name for module in sharing for name in imports_of(module) if within(name, backend)}
+    assert imported and [name for name in imported if not within(name, f"{backend}.lib")] == []

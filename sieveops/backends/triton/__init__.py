@@ -21,7 +21,7 @@ _OPS = {
     "quantize_query": ("small.storage",),
     "indexer_logits": ("logits.run", "out_dtype"),
     "topk": ("topk.run", "lengths", "column_starts", "return_scores"),
-    "indexer_topk": ("logits.run", "return_scores"),
+    "indexer_topk": ("indexer_topk", "return_scores"),
     "sparse_attention": (
         "attention.run",
         "q_rope",
@@ -85,7 +85,7 @@ def _interpreter_problem() -> str | None:
         return problem
     if find_spec("numpy") is None:
         return "Triton's interpreter needs the numpy package, which is not installed"
-    if isinstance(import_module("triton.language").sum, import_module("triton").JITFunction):
+    if import_module(f"{__name__}.lib.internals").was_imported_compiling():
         return "TRITON_INTERPRET=1 must be set before Triton is imported"
     return None
 

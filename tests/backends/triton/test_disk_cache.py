@@ -3,11 +3,11 @@
 import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from sieveops.backends.triton.lib.chips import CHIPS
 from sieveops.backends.triton.lib.disk_cache import despite_cache
-from sieveops.backends.triton.lib.launch import Device, Launch, strided
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.tensor_view import strided
 from sieveops.backends.triton.small.indices import _window_kernel
 
 
@@ -16,8 +16,8 @@ def window_launch(device="cpu"):
     return Launch(_window_kernel, (1,), (lengths, 2, strided(lengths.new_empty(1, 2))))
 
 
-def binary(target=("cuda", 80, 32)):
-    return despite_cache(lambda: window_launch().compile(GPUTarget(*target)), load=repr).kernel
+def binary(chip="sm80"):
+    return despite_cache(lambda: window_launch().compile(chip), load=repr).kernel
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize("target", [("cuda", 80, 32), ("cuda", 100, 32), ("hip", "gfx942", 64)])
-def test_sound_cache_is_used_silently(folder, caplog, target):
-    assert binary(target) == binary(target)
+@pytest.mark.parametrize("chip", ["sm80", "sm100", "gfx942"])
+def test_sound_cache_is_used_silently(folder, caplog, chip):
+    assert binary(chip) == binary(chip)
     assert list(folder.iterdir()) and not caplog.records
 
 

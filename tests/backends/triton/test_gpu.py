@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import sieveops as so
 from sieveops._conformance.case import FULL, choose
@@ -48,7 +47,7 @@ def compile_to_ptx(launch, chip):
     """An older chip's own PTX, which the driver translates for this one."""
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.store_binary_only = False
-        compiled = launch.compile(GPUTarget("cuda", int(chip[2:]), 32))
+        compiled = launch.compile(chip)
     compiled.kernel = compiled.asm["ptx"].encode()
     return compiled
 

@@ -63,7 +63,7 @@ def test_long_rows_and_shared_tiles_pass(tmp_path):
     """Paths that no small case reaches: the shortlist, whole or in parts, its overflow, and rows that share keys."""
     program = """
 import torch
-from sieveops.conformance import _builders as build
+from sieveops._conformance import builders as build
 from sieveops._conformance.trial import Trial
 
 t = Trial("triton", torch.device("cpu"), "0")

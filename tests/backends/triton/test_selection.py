@@ -8,6 +8,7 @@ from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._dispatch.interface import CacheTraits
 from sieveops.backends.cuda.sm100 import ON_HOPPER, Sm100Backend
 from sieveops.backends.triton import TritonBackend
+from sieveops.backends.triton.lib.chips import chip_for
 from sieveops.dispatch import Combination, Hardware
 
 INDEX = CacheTraits("fp8_index", 128, 64, addressing="paged")
@@ -68,3 +69,11 @@ def test_blackwell_backend_declines_what_triton_then_serves(combination, changes
 def test_triton_declines_chips_before_ampere():
     support = TritonBackend().supports_combination(LOGITS._replace(hardware=Hardware("sm75", "cuda", assumed=True)))
     assert support.reasons == ("needs sm80 or later, got sm75",)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_e4m3", "shared_bytes"),
+    [("sm86", False, 101_376), ("sm103", True, 232_448), ("sm121", True, 101_376), ("gfx90a", False, 65_536)],
+)
+def test_unlisted_chip_gets_a_relative_that_asks_for_no_more(name, has_e4m3, shared_bytes):
+    assert (chip_for(name).has_e4m3, chip_for(name).shared_bytes) == (has_e4m3, shared_bytes)

@@ -1,7 +1,7 @@
 """Sparse attention for tcgen05, as a persistent kernel.
 
 Keys, and then value columns, are the rows of the two products, so both fill 128-row MMA tiles at any head count, and
-the sums fit tensor memory beside the scores. A program loops over (row, block of heads, share) items. TMA brings the
+the sums fit tensor memory beside the scores. A program loops over (row, block of heads, split) items. TMA brings the
 query; keys are gathered by ordinary loads, because TMA's gather mode does not exist on Hopper, where this is checked.
 """
 
@@ -10,16 +10,17 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from sieveops._data.key_source import KeySource
 from sieveops.backends.cuda.sm100.descriptors import describe
 from sieveops.backends.triton.attention.kernels import TAIL, attend, split_program
-from sieveops.backends.triton.attention.run import Plan, Source, choose_tile, run_attention, split_query, tiling_for
-from sieveops.backends.triton.attention.softmax import Partials, Picks, Results
+from sieveops.backends.triton.attention.results import Partials, Picks, Results
+from sieveops.backends.triton.attention.run import Plan, choose_tile, new_lists, run_attention, split_query, tiling_for
 from sieveops.backends.triton.lib.batch_view import BatchView
-from sieveops.backends.triton.lib.cache_view import CacheView, codec_of
+from sieveops.backends.triton.lib.cache_view import CacheView, format_of
 from sieveops.backends.triton.lib.chips import AttentionTile, AttentionTiles
 from sieveops.backends.triton.lib.language import span
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
-from sieveops.backends.triton.small.indices import row_of
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 from sieveops.dispatch import SparseAttentionCall
 
 # 128 keys in 16 bits leave shared memory for 32 heads. More heads take 64 keys a tile, to decode each key less often.
@@ -31,18 +32,18 @@ def sparse_attention(call: SparseAttentionCall, device: Device) -> None:
     run_attention(call, device, _plan)
 
 
-def _plan(call: SparseAttentionCall, source: Source, device: Device) -> Plan:
+def _plan(call: SparseAttentionCall, source: KeySource, device: Device) -> Plan:
     heads = call.q.shape[1]
     tile = choose_tile(_TILES, heads)
     tiling, head_blocks = tiling_for(call, source.cache, tile), triton.cdiv(heads, tile.heads)
     front, tail = split_query(call, tiling)
     query = (describe(front, tile.heads, tiling.padded), describe(tail, tile.heads, TAIL.value))
-    constants = (codec_of(source.cache, device.chip, words=True), tiling)
+    constants = (format_of(source.cache, device.chip, words=True), tiling)
 
-    def launch(rows: int, shares: int, shared: tuple[Any, ...]) -> Launch:
-        items = rows * head_blocks * shares
+    def launch(rows: int, splits: int, shared: tuple[Any, ...]) -> Launch:
+        items = rows * head_blocks * splits
         programs = min(items, device.multiprocessors)
-        arguments = (*query, strided(source.new_lists(programs)), items, shares, *shared)
+        arguments = (*query, strided(new_lists(source, programs)), items, splits, *shared)
         return Launch(_persistent_kernel, (programs,), arguments, constants, tile.warps, tile.stages)
 
     return Plan(head_blocks, device.multiprocessors, True, launch)
@@ -54,22 +55,22 @@ def _persistent_kernel(
     q_tail: tl.tensor_descriptor,
     lists: Strided,
     items: tl.tensor,
-    shares: tl.tensor,
+    splits: tl.tensor,
     cache: CacheView,
     batch: BatchView,
     picks: Picks,
     factor: tl.tensor,
     results: Results,
     partials: Partials,
-    CODEC: tl.constexpr,
+    FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = TILING.heads
     PADDED: tl.constexpr = TILING.padded
     slots = row_of(lists, tl.program_id(0))
     for item in span(tl.program_id(0), items, tl.num_programs(0)):
-        row, first_head = split_program(item // shares, results, partials, HEADS)
+        row, first_head = split_program(item // splits, results, partials, HEADS)
         front = q_front.load([row, first_head, 0]).reshape(HEADS, PADDED)
         query = (front, q_tail.load([row, first_head, 0]).reshape(HEADS, TAIL) if TILING.tail else front)
-        heads, share = first_head + tl.arange(0, HEADS), item % shares
-        attend(query, cache, batch, picks, factor, results, partials, row, heads, share, shares, slots, CODEC, TILING)
+        heads, split = first_head + tl.arange(0, HEADS), item % splits
+        attend(query, cache, batch, picks, factor, results, partials, row, heads, split, splits, slots, FORMAT, TILING)

@@ -1,8 +1,8 @@
 """TMA descriptors. They are built on the host and passed by value, so a captured graph holds its own."""
 
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sieveops.backends.triton.lib.internals import TensorDescriptor
 from sieveops.backends.triton.lib.shapes import VECTOR_ALIGNMENT
 
 

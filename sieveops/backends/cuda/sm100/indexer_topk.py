@@ -21,8 +21,9 @@ def variants() -> Iterable[KernelSpec]:
 
 def run(call: IndexerTopkCall) -> None:
     from sieveops.backends.cuda.sm100.logits_kernel import score
+    from sieveops.backends.triton.indexer_topk import scored_runs
     from sieveops.backends.triton.lib.launch import device_for
-    from sieveops.backends.triton.logits.run import MINUS_INFINITY_BITS, scored_runs
+    from sieveops.backends.triton.logits.run import MINUS_INFINITY_BITS
 
     view = batch_view(call.batch, call.cache, call.q.shape[0])
     for rows, scores in scored_runs(call, device_for(call.out.device), score, MINUS_INFINITY_BITS):

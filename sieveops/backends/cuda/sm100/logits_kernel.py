@@ -1,6 +1,6 @@
 """The indexer's logits for tcgen05, as a persistent kernel.
 
-A program loops over (group of rows, share of their keys) items. TMA brings 128 keys at a time, which are the rows of
+A program loops over (group of rows, split of their keys) items. TMA brings 128 keys at a time, which are the rows of
 an MMA tile, and every row of the group that sees the same keys is scored against them. Memory bounds it at one row a
 request, and the ReLU epilogue at many.
 """
@@ -10,12 +10,14 @@ import triton.language as tl
 
 from sieveops.backends.cuda.sm100.boxes import SMALLEST_BOX
 from sieveops.backends.cuda.sm100.descriptors import describe
-from sieveops.backends.triton.lib.batch_view import BatchView, Sight, Tokens, locate
-from sieveops.backends.triton.lib.cache_view import CacheView, codec_of, load_scales, view_cache
+from sieveops.backends.triton.lib.batch_view import BatchView, Context, Tokens, locate
+from sieveops.backends.triton.lib.cache_view import CacheView, format_of, load_scales, view_cache
 from sieveops.backends.triton.lib.chips import LogitsTile
-from sieveops.backends.triton.lib.language import blocks, decode, narrow, span
-from sieveops.backends.triton.lib.launch import Device, Launch, aligned, realigned, strided
+from sieveops.backends.triton.lib.codec import decode, operand_type
+from sieveops.backends.triton.lib.language import ceil_div, narrow, span
+from sieveops.backends.triton.lib.launch import Device, Launch
 from sieveops.backends.triton.lib.shapes import operand_dtype
+from sieveops.backends.triton.lib.tensor_view import aligned, realigned, strided
 from sieveops.backends.triton.logits import run as portable
 from sieveops.backends.triton.logits.kernels import Logits, Queries, score_group
 from sieveops.dispatch import IndexerLogitsCall, IndexerTopkCall
@@ -46,19 +48,21 @@ def score(
     scoring = portable.scoring_for(q, cache.page_size, batch, operand, TILE.keys, TILE)
     count, group_rows = q.shape[0], portable.size_groups(batch, scoring)
     groups = triton.cdiv(count, group_rows)
-    shares = portable.count_shares(groups, batch, logits, TILE.keys, _ITEMS * device.multiprocessors)
+    splits = portable.count_splits(groups, batch, logits, TILE.keys, _ITEMS * device.multiprocessors)
     queries = Queries(aligned(q), strided(call.weights[rows]), q.shape[1], count)
-    arguments = (queries, view_cache(cache), describe(keys, box, cache.dim), batch, logits, group_rows, shares)
-    grid = (min(groups * shares, TILE.programs * device.multiprocessors),)
-    constants = (codec_of(cache, device.chip), scoring)
+    arguments = (queries, view_cache(cache), describe(keys, box, cache.dim), batch, logits, group_rows, splits)
+    grid = (min(groups * splits, TILE.programs * device.multiprocessors),)
+    constants = (format_of(cache, device.chip), scoring)
     device.run(Launch(_persistent_kernel, grid, arguments, constants, TILE.warps, TILE.stages))
 
 
 @triton.jit
-def _copy_box(cache: CacheView, keys: tl.tensor_descriptor, sight: Sight, first: tl.tensor) -> tl.tensor:
+def _copy_box(cache: CacheView, keys: tl.tensor_descriptor, context: Context, first: tl.tensor) -> tl.tensor:
     """Keys that the row does not see may be anything: each is a row of the product, and spoils no other."""
-    page, offset, _ = locate(sight, cache.paging, first)
-    box = keys.load([tl.where(sight.has_table, page, 0), tl.where(sight.has_table, offset, sight.start + first), 0])
+    page, offset, _ = locate(context, cache.paging, first)
+    box = keys.load(
+        [tl.where(context.has_table, page, 0), tl.where(context.has_table, offset, context.start + first), 0]
+    )
     return box.reshape(box.shape[1], box.shape[2])
 
 
@@ -78,21 +82,21 @@ def _copy_keys(
     cache: CacheView,
     keys: tl.tensor_descriptor,
     tokens: Tokens,
-    sight: Sight,
+    context: Context,
     first: tl.tensor,
-    CODEC: tl.constexpr,
+    FORMAT: tl.constexpr,
     SCORING: tl.constexpr,
 ) -> tl.tensor:
-    tile = _copy_box(cache, keys, sight, first)
+    tile = _copy_box(cache, keys, context, first)
     if tile.shape[0] < SCORING.keys:
-        tile = _stack(tile, _copy_box(cache, keys, sight, first + tile.shape[0]))
-    if CODEC.group:
-        groups = tl.arange(0, SCORING.dim)[None, :] // CODEC.group
+        tile = _stack(tile, _copy_box(cache, keys, context, first + tile.shape[0]))
+    if FORMAT.group:
+        groups = tl.arange(0, SCORING.dim)[None, :] // FORMAT.group
         scales = tl.zeros(tile.shape, tl.float32)
-        for group in tl.static_range(tile.shape[1] // CODEC.group):
-            scale = decode(load_scales(cache, tokens, group, tokens.seen, CODEC), CODEC.scale, False)
+        for group in tl.static_range(tile.shape[1] // FORMAT.group):
+            scale = decode(load_scales(cache, tokens, group, tokens.valid, FORMAT), FORMAT.scale, False)
             scales = tl.where(groups == group, scale[:, None], scales)
-        tile = narrow(tile.to(tl.float16).to(tl.float32) * scales, SCORING.operand)
+        tile = narrow(tile.to(tl.float16).to(tl.float32) * scales, operand_type(SCORING.operand))
     return tile
 
 
@@ -104,11 +108,11 @@ def _persistent_kernel(
     batch: BatchView,
     logits: Logits,
     group_rows: tl.tensor,
-    shares: tl.tensor,
-    CODEC: tl.constexpr,
+    splits: tl.tensor,
+    FORMAT: tl.constexpr,
     SCORING: tl.constexpr,
 ) -> None:
-    groups = blocks(queries.num_rows, group_rows)
-    for item in span(tl.program_id(0), groups * shares, tl.num_programs(0)):
-        group, share = item % groups, item // groups
-        score_group(queries, cache, keys, batch, logits, group, group_rows, share, shares, _copy_keys, CODEC, SCORING)
+    groups = ceil_div(queries.num_rows, group_rows)
+    for item in span(tl.program_id(0), groups * splits, tl.num_programs(0)):
+        group, split = item % groups, item // groups
+        score_group(queries, cache, keys, batch, logits, group, group_rows, split, splits, _copy_keys, FORMAT, SCORING)

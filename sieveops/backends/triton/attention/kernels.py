@@ -1,4 +1,4 @@
-"""`sparse_attention`'s kernels. A program takes one row, a block of heads and a share of the row's indices.
+"""`sparse_attention`'s kernels. A program takes one row, a block of heads and a split of the row's indices.
 
 The tiled kernel gathers each key once, decodes it to q's 16-bit type and uses it as key and as value. It is bound by
 the gather at few heads and by decoding and the matrix products at many. The general kernel takes any type, width and
@@ -11,39 +11,40 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton.attention.softmax import (
+from sieveops.backends.triton.attention.results import (
     Partials,
     Picks,
     Results,
-    advance,
     count_columns,
     load_positions,
     store_columns,
 )
 from sieveops.backends.triton.lib.batch_view import (
     BatchView,
+    Context,
     Paging,
-    Sight,
     Tokens,
+    context_of,
     locate,
-    sight_of,
     slots_of,
     tokens_at,
 )
-from sieveops.backends.triton.lib.cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows, records
+from sieveops.backends.triton.lib.cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows
 from sieveops.backends.triton.lib.language import (
     INTERPRETED,
     MINUS_INFINITY,
-    blocks,
+    ceil_div,
     convert,
     dot,
     narrow,
     opaque,
     span,
+    split_range,
 )
-from sieveops.backends.triton.lib.launch import Aligned, Strided
+from sieveops.backends.triton.lib.products import general_products
 from sieveops.backends.triton.lib.shapes import MAX_TAIL
-from sieveops.backends.triton.logits.kernels import general_products, share_of
+from sieveops.backends.triton.lib.softmax import advance
+from sieveops.backends.triton.lib.tensor_view import Aligned, Strided, vectors_at
 
 TAIL = tl.constexpr(MAX_TAIL)
 LISTED = tl.constexpr(1024)  # the most slots in a program's list
@@ -69,13 +70,13 @@ class Tiling:
 
 @triton.jit
 def _list_slots(
-    picks: Picks, sight: Sight, paging: Paging, row: tl.tensor, first: tl.tensor, stop: tl.tensor, slots: tl.tensor
+    picks: Picks, context: Context, paging: Paging, row: tl.tensor, first: tl.tensor, stop: tl.tensor, slots: tl.tensor
 ) -> tl.tensor:
     """Lists the slots that a run of columns attends to, in order, and returns their number."""
-    tokens = locate(sight, paging, load_positions(picks, row, first + tl.arange(0, LISTED), stop))
-    marks = tokens.seen.to(tl.int32)
+    tokens = locate(context, paging, load_positions(picks, row, first + tl.arange(0, LISTED), stop))
+    marks = tokens.valid.to(tl.int32)
     tl.debug_barrier()
-    tl.store(slots + (tl.cumsum(marks, 0) - 1), slots_of(paging, tokens), tokens.seen)
+    tl.store(slots + (tl.cumsum(marks, 0) - 1), slots_of(paging, tokens), tokens.valid)
     tl.debug_barrier()
     return tl.sum(marks)
 
@@ -92,25 +93,25 @@ def _listed_tokens(cache: CacheView, slots: tl.tensor) -> Tokens:
 
 
 @triton.jit
-def _load_front(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    fetched = fetch_latent(cache, _listed_tokens(cache, slots), 0, TILING.front, TILING.padded, CODEC)
-    front = dequantize(fetched, TILING.dtype, TILING.padded, CODEC)
-    if TILING.pinned and CODEC.scale is not None:
+def _load_front(cache: CacheView, slots: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    fetched = fetch_latent(cache, _listed_tokens(cache, slots), 0, TILING.front, TILING.padded, FORMAT)
+    front = dequantize(fetched, TILING.dtype, TILING.padded, FORMAT)
+    if TILING.pinned and FORMAT.scale is not None:
         # Triton would otherwise move the stored bytes to both products' layouts, and decode them twice.
         front = opaque(front)
     return front
 
 
 @triton.jit
-def _load_tail(cache: CacheView, slots: tl.tensor, CODEC: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+def _load_tail(cache: CacheView, slots: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     tokens, columns = _listed_tokens(cache, slots), tl.arange(0, TAIL)
     if not TILING.tail:
         tail = 0
-    elif CODEC.rope is not None:
-        tail = convert(load_rope(cache, tokens, columns, columns < TILING.tail, CODEC), TILING.dtype)
+    elif FORMAT.rope is not None:
+        tail = convert(load_rope(cache, tokens, columns, columns < TILING.tail, FORMAT), TILING.dtype)
     else:
-        fetched = fetch_latent(cache, tokens, TILING.front, TILING.front + TILING.tail, TAIL, CODEC)
-        tail = dequantize(fetched, TILING.dtype, TAIL, CODEC)
+        fetched = fetch_latent(cache, tokens, TILING.front, TILING.front + TILING.tail, TAIL, FORMAT)
+        tail = dequantize(fetched, TILING.dtype, TAIL, FORMAT)
     return tail
 
 
@@ -119,7 +120,7 @@ def _prefetch(cache: CacheView, slots: tl.tensor, size: tl.tensor, first: tl.ten
     """Asks L2 for eight evenly spaced pieces of each key of a tile."""
     pieces = tl.arange(0, 8 * TILING.keys)
     tokens = _listed_tokens(cache, _read_slots(slots, size, first + pieces // 8))
-    pointers = records(cache.latent, tokens.pages, tokens.offsets) + pieces % 8 * (TILING.front - 1) // 7
+    pointers = vectors_at(cache.latent, tokens.pages, tokens.offsets) + pieces % 8 * (TILING.front - 1) // 7
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
@@ -150,10 +151,10 @@ def attend(
     partials: Partials,
     row: tl.tensor,
     heads: tl.tensor,
-    share: tl.tensor,
-    shares: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
     slots: tl.tensor,
-    CODEC: tl.constexpr,
+    FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     """One program's work, given the query's front and tail as `[heads, columns]`."""
@@ -163,24 +164,24 @@ def attend(
     HEADS: tl.constexpr = TILING.heads
     KEYS: tl.constexpr = TILING.keys
     PADDED: tl.constexpr = TILING.padded
-    sight = sight_of(batch, row)
-    count = count_columns(picks, sight, cache.paging, row)
-    begin, end = share_of(blocks(count, KEYS), share, shares)
+    context = context_of(batch, row)
+    count = count_columns(picks, context, cache.paging, row)
+    begin, end = split_range(ceil_div(count, KEYS), split, splits)
     stop = tl.minimum(end.to(tl.int64) * KEYS, count).to(tl.int32)
 
-    peak, total = tl.full((HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((HEADS,), tl.float32)
+    row_max, row_sum = tl.full((HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((HEADS,), tl.float32)
     front_sum, tail_sum = tl.zeros((HEADS, PADDED), tl.float32), tl.zeros((HEADS, TAIL), tl.float32)
     if KEYS_FIRST:
         front_sum, tail_sum = tl.trans(front_sum), tl.trans(tail_sum)
-    for run in span(0, blocks(end - begin, LISTED // KEYS)):
-        size = _list_slots(picks, sight, cache.paging, row, begin * KEYS + run * LISTED, stop, slots)
+    for run in span(0, ceil_div(end - begin, LISTED // KEYS)):
+        size = _list_slots(picks, context, cache.paging, row, begin * KEYS + run * LISTED, stop, slots)
         if size > 0:
             # Triton's pipeline brings the fronts. Tails come a tile ahead in registers, which spares it their buffers.
             upcoming = _read_slots(slots, size, tl.arange(0, KEYS))
-            tail = _load_tail(cache, upcoming, CODEC, TILING)
+            tail = _load_tail(cache, upcoming, FORMAT, TILING)
             # Hoisted out of the loop, the matrix descriptors would take the registers that the sums need.
             for first in span(0, size, KEYS, num_stages=TILING.stages, disable_licm=True):
-                front = _load_front(cache, upcoming, CODEC, TILING)
+                front = _load_front(cache, upcoming, FORMAT, TILING)
                 upcoming = _read_slots(slots, size, first + KEYS + tl.arange(0, KEYS))
                 if TILING.prefetch and not INTERPRETED:
                     _prefetch(cache, slots, size, first + KEYS, TILING)
@@ -193,21 +194,25 @@ def attend(
                     if TILING.tail:
                         scores += _score(query[1], tail, None, KEYS_FIRST) * factor
                     listed = tl.expand_dims(first + tl.arange(0, KEYS) < size, 1 - KEY_AXIS)
-                    wide, decay, peak, total = advance(tl.where(listed, scores, MINUS_INFINITY), peak, total, KEY_AXIS)
+                    wide, decay, row_max, row_sum = advance(
+                        tl.where(listed, scores, MINUS_INFINITY), row_max, row_sum, KEY_AXIS
+                    )
                     weights = narrow(wide, TILING.dtype)
                 front_sum = _accumulate(front_sum, decay, weights, front, KEYS_FIRST)
                 if TAIL_IS_VALUE:
                     tail_sum = _accumulate(tail_sum, decay, weights, tail, KEYS_FIRST)
-                tail = _load_tail(cache, upcoming, CODEC, TILING)
+                tail = _load_tail(cache, upcoming, FORMAT, TILING)
 
     if KEYS_FIRST:
         front_sum, tail_sum = tl.trans(front_sum), tl.trans(tail_sum)
     FRONT_VALUES: tl.constexpr = TILING.front if TAIL_IS_VALUE else TILING.value_dim
     front_columns, tail_columns = tl.arange(0, TILING.padded), TILING.front + tl.arange(0, TAIL)
-    store_columns(results, partials, row, heads, share, (front_sum, peak, total), front_columns, FRONT_VALUES, True)
+    store_columns(
+        results, partials, row, heads, split, (front_sum, row_max, row_sum), front_columns, FRONT_VALUES, True
+    )
     if TAIL_IS_VALUE:
-        softmax = (tail_sum, peak, total)
-        store_columns(results, partials, row, heads, share, softmax, tail_columns, TILING.value_dim, False)
+        softmax = (tail_sum, row_max, row_sum)
+        store_columns(results, partials, row, heads, split, softmax, tail_columns, TILING.value_dim, False)
 
 
 @triton.jit
@@ -215,13 +220,13 @@ def _load_query(
     q: Aligned, row: tl.tensor, heads: tl.tensor, num_heads: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     columns = tl.arange(0, WIDTH)[None, :]
-    return tl.load(records(q, row, heads)[:, None] + columns, (heads < num_heads)[:, None] & (columns < COUNT), 0)
+    return tl.load(vectors_at(q, row, heads)[:, None] + columns, (heads < num_heads)[:, None] & (columns < COUNT), 0)
 
 
 @triton.jit
 def split_program(number: tl.tensor, results: Results, partials: Partials, HEADS: tl.constexpr) -> tl.tuple:
     """A program's row and first head. A row's programs are adjacent, so that they find its keys in L2."""
-    head_blocks = blocks(results.num_heads, HEADS)
+    head_blocks = ceil_div(results.num_heads, HEADS)
     return partials.first_row + number // head_blocks, number % head_blocks * HEADS
 
 
@@ -236,16 +241,16 @@ def tiled_kernel(
     factor: tl.tensor,
     results: Results,
     partials: Partials,
-    CODEC: tl.constexpr,
+    FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     row, first_head = split_program(tl.program_id(0), results, partials, TILING.heads)
-    heads, share, shares = first_head + tl.arange(0, TILING.heads), tl.program_id(1), tl.num_programs(1)
+    heads, split, splits = first_head + tl.arange(0, TILING.heads), tl.program_id(1), tl.num_programs(1)
     front = _load_query(q_front, row, heads, results.num_heads, TILING.front, TILING.padded)
     tail = _load_query(q_tail, row, heads, results.num_heads, TILING.tail, TAIL)
-    slots = records(lists, tl.program_id(0), share)
+    slots = vectors_at(lists, tl.program_id(0), split)
     attend(
-        (front, tail), cache, batch, picks, factor, results, partials, row, heads, share, shares, slots, CODEC, TILING
+        (front, tail), cache, batch, picks, factor, results, partials, row, heads, split, splits, slots, FORMAT, TILING
     )
 
 
@@ -260,29 +265,29 @@ def general_kernel(
     factor: tl.tensor,
     results: Results,
     partials: Partials,
-    CODEC: tl.constexpr,
+    FORMAT: tl.constexpr,
+    QUERY: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VALUES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     row, first_head = split_program(tl.program_id(0), results, partials, GENERAL_HEADS)
-    heads, share, first_value = first_head + tl.arange(0, GENERAL_HEADS), tl.program_id(1), tl.program_id(2) * VALUES
-    sight = sight_of(batch, row)
-    count = count_columns(picks, sight, cache.paging, row)
-    begin, end = share_of(blocks(count, KEYS), share, tl.num_programs(1))
-    peak, total = tl.full((GENERAL_HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((GENERAL_HEADS,), tl.float32)
+    heads, split, first_value = first_head + tl.arange(0, GENERAL_HEADS), tl.program_id(1), tl.program_id(2) * VALUES
+    context = context_of(batch, row)
+    count = count_columns(picks, context, cache.paging, row)
+    begin, end = split_range(ceil_div(count, KEYS), split, tl.num_programs(1))
+    row_max, row_sum = tl.full((GENERAL_HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((GENERAL_HEADS,), tl.float32)
     weighted = tl.zeros((VALUES, GENERAL_HEADS), tl.float32)
-    QUERY: tl.constexpr = q.base.dtype.element_ty
     for tile in span(begin, end):
         positions = load_positions(picks, row, tile * KEYS + tl.arange(0, KEYS), count)
-        tokens = locate(sight, cache.paging, positions)
+        tokens = locate(context, cache.paging, positions)
         products = general_products(
-            q, row, heads, results.num_heads, dim, cache, tokens, QUERY, COLUMNS, PRECISION, CODEC
+            q, row, heads, results.num_heads, dim, cache, tokens, QUERY, COLUMNS, PRECISION, FORMAT
         )
-        scores = tl.where(tokens.seen[:, None], products * factor, MINUS_INFINITY)
-        weights, decay, peak, total = advance(scores, peak, total, 0)
-        values = load_rows(cache, tokens, first_value, value_dim, VALUES, CODEC)
+        scores = tl.where(tokens.valid[:, None], products * factor, MINUS_INFINITY)
+        weights, decay, row_max, row_sum = advance(scores, row_max, row_sum, 0)
+        values = load_rows(cache, tokens, first_value, value_dim, VALUES, FORMAT)
         weighted = weighted * decay[None, :] + dot(tl.trans(values), weights, None, PRECISION)
-    softmax, columns = (tl.trans(weighted), peak, total), first_value + tl.arange(0, VALUES)
-    store_columns(results, partials, row, heads, share, softmax, columns, value_dim, first_value == 0)
+    softmax, columns = (tl.trans(weighted), row_max, row_sum), first_value + tl.arange(0, VALUES)
+    store_columns(results, partials, row, heads, split, softmax, columns, value_dim, first_value == 0)

@@ -41,8 +41,8 @@ class Paging(NamedTuple):
     shift: Any
 
 
-class Sight(NamedTuple):
-    """What one row sees. Its position p is entry `start + p` of its table, or of the cache when it has none."""
+class Context(NamedTuple):
+    """The tokens that one row sees. Position p is entry `start + p` of its table, or of the cache if it has none."""
 
     length: Any
     start: Any
@@ -51,11 +51,11 @@ class Sight(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Places in a cache. The page and offset of one that is not `seen` may hold anything."""
+    """Places in a cache. The page and offset of one that is not `valid` may hold anything."""
 
     pages: Any
     offsets: Any
-    seen: Any
+    valid: Any
 
 
 def view_batch(batch: Batch | None, cache: PagedCache | None, num_rows: int) -> BatchView:
@@ -124,17 +124,17 @@ def find_requests(batch: BatchView, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def sight_of(batch: BatchView, row: tl.tensor) -> Sight:
+def context_of(batch: BatchView, row: tl.tensor) -> Context:
     request, _, length = find_requests(batch, row)
     start = tl.load(batch.starts + row, batch.has_starts != 0, other=0)
-    return Sight(length, start, batch.table + request.to(tl.int64) * batch.table_stride, batch.has_table != 0)
+    return Context(length, start, batch.table + request.to(tl.int64) * batch.table_stride, batch.has_table != 0)
 
 
 @triton.jit
-def tokens_at(paging: Paging, slots: tl.tensor, seen: tl.tensor) -> Tokens:
+def tokens_at(paging: Paging, slots: tl.tensor, valid: tl.tensor) -> Tokens:
     multiplier, shift = paging.multiplier.to(tl.uint32), paging.shift.to(tl.uint32)
     pages = (tl.umulhi(slots.to(tl.uint32) << 1, multiplier) >> shift).to(tl.int32)
-    return Tokens(pages, slots - pages * paging.page_size, seen)
+    return Tokens(pages, slots - pages * paging.page_size, valid)
 
 
 @triton.jit
@@ -143,24 +143,28 @@ def slots_of(paging: Paging, tokens: Tokens) -> tl.tensor:
 
 
 @triton.jit
-def locate(sight: Sight, paging: Paging, positions: tl.tensor) -> Tokens:
-    entries = sight.start + positions  # an overflow turns it negative
-    pages, offsets, inside = tokens_at(paging, entries, (positions >= 0) & (positions < sight.length) & (entries >= 0))
-    pages = tl.where(sight.has_table, tl.load(sight.table + pages, only_if(sight.has_table, inside), other=0), pages)
+def locate(context: Context, paging: Paging, positions: tl.tensor) -> Tokens:
+    entries = context.start + positions  # an overflow turns it negative
+    pages, offsets, inside = tokens_at(
+        paging, entries, (positions >= 0) & (positions < context.length) & (entries >= 0)
+    )
+    pages = tl.where(
+        context.has_table, tl.load(context.table + pages, only_if(context.has_table, inside), other=0), pages
+    )
     return Tokens(pages, offsets, inside & (pages >= 0) & (pages < paging.num_pages))
 
 
 @triton.jit
-def locate_tile(sight: Sight, paging: Paging, first: tl.tensor, KEYS: tl.constexpr, RUN: tl.constexpr) -> Tokens:
+def locate_tile(context: Context, paging: Paging, first: tl.tensor, KEYS: tl.constexpr, RUN: tl.constexpr) -> Tokens:
     """`locate` for the positions from `first`. Where each `RUN` of them lies in one page, it takes one look-up."""
     steps = tl.arange(0, KEYS)
     if RUN == 1:
-        tokens = locate(sight, paging, first + steps)
+        tokens = locate(context, paging, first + steps)
     else:
         pages, offsets = tl.zeros_like(steps), tl.zeros_like(steps)
         for start in tl.static_range(0, KEYS, RUN):
-            run, inside = locate(sight, paging, first + start), steps >= start
-            pages = tl.where(inside, tl.where(run.seen, run.pages, -1), pages)
+            run, inside = locate(context, paging, first + start), steps >= start
+            pages = tl.where(inside, tl.where(run.valid, run.pages, -1), pages)
             offsets = tl.where(inside, run.offsets, offsets)
-        tokens = Tokens(pages, offsets + steps % RUN, (pages >= 0) & (steps < sight.length - first))
+        tokens = Tokens(pages, offsets + steps % RUN, (pages >= 0) & (steps < context.length - first))
     return tokens

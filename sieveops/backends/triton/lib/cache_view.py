@@ -8,27 +8,30 @@ import triton
 import triton.language as tl
 
 from sieveops._data.cache import PagedCache
+from sieveops._data.elements import Codec, Element
 from sieveops._data.layout import Layout
 from sieveops.backends.triton.lib.batch_view import Tokens, view_paging
 from sieveops.backends.triton.lib.chips import Chip
-from sieveops.backends.triton.lib.language import DTYPES, E4M3, convert, decode, decode_words, narrow, only_if, widen
-from sieveops.backends.triton.lib.launch import Strided, aligned, strided
+from sieveops.backends.triton.lib.codec import decode, decode_words, elements_in, stored_type
+from sieveops.backends.triton.lib.language import constant, convert, narrow, only_if, widen
+from sieveops.backends.triton.lib.tensor_view import Strided, aligned, strided, vectors_at
 
 _NATURAL_ALIGNMENT = 4
 _LONGEST_RUN = tl.constexpr(128)
 
 
 @dataclass(frozen=True)
-class Codec:
-    """What kernels are compiled for. The row's width is not part of it."""
+class CacheFormat:
+    """What kernels are compiled for, as their `FORMAT`. The row's width is not part of it."""
 
-    latent: Any
-    rope: Any
-    scale: Any
+    codec: Codec
+    latent: Element
+    rope: Element | None
+    scale: Element | None
     group: int  # values to a scale; 0 when one scale covers the row
     dense: bool  # whether elements are adjacent and aligned to their own size
     has_e4m3: bool
-    words: bool  # whether 8-bit values are fetched four to a word, since a byte would take a whole register
+    words: bool  # whether scaled values are fetched by the word, since a byte would take a whole register
 
 
 class CacheView(NamedTuple):
@@ -54,29 +57,25 @@ def view_cache(cache: PagedCache, *, vectorized: bool = False) -> CacheView:
     )
 
 
-def codec_of(cache: PagedCache, chip: Chip, *, words: bool = False) -> Codec:
-    """`words` needs aligned rows whose width is a multiple of 4."""
-    return _codec(cache.layout, cache._alignment >= _NATURAL_ALIGNMENT, chip.has_e4m3, words)
+def format_of(cache: PagedCache, chip: Chip, *, words: bool = False) -> CacheFormat:
+    """`words` needs aligned rows that are a whole number of words."""
+    return _format(cache.layout, cache._alignment >= _NATURAL_ALIGNMENT, chip.has_e4m3, words)
 
 
 @cache
-def _codec(layout: Layout, dense: bool, has_e4m3: bool, words: bool) -> Codec:
-    rope, scale = (field and DTYPES[field.dtype] for field in (layout.rope, layout.scales))
+def _format(layout: Layout, dense: bool, has_e4m3: bool, words: bool) -> CacheFormat:
+    codec = constant(layout.codec)
+    latent, rope, scale = (constant(field and field.element) for field in (layout.values, layout.rope, layout.scales))
     group = layout.group if layout.scales and layout.scales.count > 1 else 0
-    return Codec(DTYPES[layout.values.dtype], rope, scale, group, dense, has_e4m3, words and scale is not None)
-
-
-@triton.jit
-def records(field: Strided, pages: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    return field.base + (pages.to(tl.int64) * field.outer + offsets.to(tl.int64) * field.inner)
+    words = words and scale is not None
+    return CacheFormat(codec, latent, rope, scale, group, dense, has_e4m3, words)
 
 
 @triton.jit
 def load_stored(
-    field: Strided, pointers: tl.tensor, columns: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, DENSE: tl.constexpr
+    field: Strided, pointers: tl.tensor, columns: tl.tensor, mask: tl.tensor, STORED: tl.constexpr, DENSE: tl.constexpr
 ) -> tl.tensor:
-    """Elements of the `records` at `pointers`, and zeros where masked."""
-    STORED: tl.constexpr = tl.uint8 if DTYPE == E4M3 else DTYPE
+    """Columns of the tokens at `pointers`, in units of the type `STORED`, and zeros where masked."""
     PARTS: tl.constexpr = STORED.primitive_bitwidth // field.base.dtype.element_ty.primitive_bitwidth
     if DENSE:
         stored = tl.load(pointers.to(tl.pointer_type(STORED)) + columns, mask, other=0)
@@ -109,76 +108,83 @@ def store_stored(
 
 
 @triton.jit
-def load_scales(cache: CacheView, tokens: Tokens, group: tl.tensor, mask: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+def load_scales(cache: CacheView, tokens: Tokens, group: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The tokens' scales for one group, as they are stored."""
-    pointers, groups = records(cache.scales, tokens.pages, tokens.offsets), tl.zeros_like(tokens.pages) + group
-    return load_stored(cache.scales, pointers, groups, mask, CODEC.scale, CODEC.dense)
+    pointers, groups = vectors_at(cache.scales, tokens.pages, tokens.offsets), tl.zeros_like(tokens.pages) + group
+    return load_stored(cache.scales, pointers, groups, mask, stored_type(FORMAT.scale), FORMAT.dense)
 
 
 @triton.jit
 def fetch_latent(
-    cache: CacheView, tokens: Tokens, start: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr, CODEC: tl.constexpr
+    cache: CacheView, tokens: Tokens, start: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tuple:
     """Columns `start : start + WIDTH` as they are stored, with zeros from `stop`. `dequantize` reads the result.
 
     Scaled values come in halves, down to runs of one scale. A thread then holds the same few tokens in every run, and
     needs few addresses.
     """
-    if CODEC.scale is not None and (CODEC.group or _LONGEST_RUN) < WIDTH:
-        left = fetch_latent(cache, tokens, start, stop, WIDTH // 2, CODEC)
-        fetched: tl.tuple = (left, fetch_latent(cache, tokens, start + WIDTH // 2, stop, WIDTH // 2, CODEC))
+    if FORMAT.scale is not None and (FORMAT.group or _LONGEST_RUN) < WIDTH:
+        left = fetch_latent(cache, tokens, start, stop, WIDTH // 2, FORMAT)
+        fetched: tl.tuple = (left, fetch_latent(cache, tokens, start + WIDTH // 2, stop, WIDTH // 2, FORMAT))
     else:
-        pointers = records(cache.latent, tokens.pages, tokens.offsets)[:, None]
-        if CODEC.words:
-            columns = (start // 4 + tl.arange(0, WIDTH // 4))[None, :]
-            mask = tokens.seen[:, None] & (columns < stop // 4)
+        pointers = vectors_at(cache.latent, tokens.pages, tokens.offsets)[:, None]
+        if FORMAT.words:
+            PACKED: tl.constexpr = elements_in(32, FORMAT.latent)
+            columns = (start // PACKED + tl.arange(0, WIDTH // PACKED))[None, :]
+            mask = tokens.valid[:, None] & (columns < stop // PACKED)
             fetched = (load_stored(cache.latent, pointers, columns, mask, tl.int32, True),)
         else:
             columns = (start + tl.arange(0, WIDTH))[None, :]
-            mask = tokens.seen[:, None] & (columns < stop)
-            fetched = (load_stored(cache.latent, pointers, columns, mask, CODEC.latent, CODEC.dense),)
-        if CODEC.scale is not None:
-            group = start // CODEC.group if CODEC.group else 0
-            fetched = (fetched[0], load_scales(cache, tokens, group, only_if(start < stop, tokens.seen), CODEC))
+            mask = tokens.valid[:, None] & (columns < stop)
+            fetched = (load_stored(cache.latent, pointers, columns, mask, stored_type(FORMAT.latent), FORMAT.dense),)
+        if FORMAT.scale is not None:
+            group = start // FORMAT.group if FORMAT.group else 0
+            fetched = (fetched[0], load_scales(cache, tokens, group, only_if(start < stop, tokens.valid), FORMAT))
     return fetched
 
 
 @triton.jit
-def dequantize(fetched: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, CODEC: tl.constexpr) -> tl.tensor:
+def dequantize(fetched: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """`[tokens, WIDTH]` values, rounded to a float type."""
-    if CODEC.scale is None:
+    if FORMAT.scale is None:
         rows = convert(fetched[0], DTYPE)
-    elif (CODEC.group or _LONGEST_RUN) < WIDTH:
-        left, right = dequantize(fetched[0], DTYPE, WIDTH // 2, CODEC), dequantize(fetched[1], DTYPE, WIDTH // 2, CODEC)
+    elif (FORMAT.group or _LONGEST_RUN) < WIDTH:
+        left, right = (
+            dequantize(fetched[0], DTYPE, WIDTH // 2, FORMAT),
+            dequantize(fetched[1], DTYPE, WIDTH // 2, FORMAT),
+        )
         rows = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], WIDTH)
     else:
-        scales = decode(fetched[1], CODEC.scale, False)[:, None]
-        if CODEC.words:
-            values = decode_words(fetched[0], CODEC.latent, CODEC.has_e4m3)
+        scales = decode(fetched[1], FORMAT.scale, False)[:, None]
+        if FORMAT.words:
+            values = decode_words(fetched[0], FORMAT.latent, FORMAT.has_e4m3)
         else:
-            values = decode(fetched[0], CODEC.latent, CODEC.has_e4m3)
+            values = decode(fetched[0], FORMAT.latent, FORMAT.has_e4m3)
         rows = narrow(values * scales, DTYPE)
     return rows
 
 
 @triton.jit
 def load_rope(
-    cache: CacheView, tokens: Tokens, columns: tl.tensor, wanted: tl.tensor, CODEC: tl.constexpr
+    cache: CacheView, tokens: Tokens, columns: tl.tensor, wanted: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    pointers, mask = records(cache.rope, tokens.pages, tokens.offsets)[:, None], tokens.seen[:, None] & wanted[None, :]
-    return load_stored(cache.rope, pointers, columns[None, :], mask, CODEC.rope, CODEC.dense)
+    pointers, mask = (
+        vectors_at(cache.rope, tokens.pages, tokens.offsets)[:, None],
+        tokens.valid[:, None] & wanted[None, :],
+    )
+    return load_stored(cache.rope, pointers, columns[None, :], mask, stored_type(FORMAT.rope), FORMAT.dense)
 
 
 @triton.jit
 def load_rows(
-    cache: CacheView, tokens: Tokens, start: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr, CODEC: tl.constexpr
+    cache: CacheView, tokens: Tokens, start: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """Columns `start : start + WIDTH` of whole rows in fp32, with zeros from `stop`. `WIDTH` divides `start`."""
-    fetched = fetch_latent(cache, tokens, start, tl.minimum(stop, cache.latent_width), WIDTH, CODEC)
-    rows = dequantize(fetched, tl.float32, WIDTH, CODEC)
-    if CODEC.rope is not None:
+    fetched = fetch_latent(cache, tokens, start, tl.minimum(stop, cache.latent_width), WIDTH, FORMAT)
+    rows = dequantize(fetched, tl.float32, WIDTH, FORMAT)
+    if FORMAT.rope is not None:
         columns = start + tl.arange(0, WIDTH)
         in_rope = (columns >= cache.latent_width) & (columns < stop)
-        rope = load_rope(cache, tokens, columns - cache.latent_width, in_rope, CODEC)
+        rope = load_rope(cache, tokens, columns - cache.latent_width, in_rope, FORMAT)
         rows = tl.where(in_rope[None, :], widen(rope), rows)
     return rows

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import triton
+from sieveops.backends.triton.lib import internals
 
 _ELF_TABLES = struct.Struct("<32xQQ6x4H")  # where the program and section headers start, and their sizes and counts
 _reported: set[str] = set()
@@ -19,17 +19,16 @@ def despite_cache(compile_kernel: Callable[[], Any], load: Callable[[Any], objec
 
     def attempt() -> Any:
         compiled = compile_kernel()
-        if not _is_whole(compiled.kernel):
-            raise OSError(f"the binary of {compiled.name} is cut short")
+        if not _is_whole(internals.binary_of(compiled)):
+            raise OSError("a kernel's binary is cut short")
         load(compiled)
         return compiled
 
     try:
         return attempt()
     except (OSError, json.JSONDecodeError) as error:
-        folder = triton.knobs.cache.dir
-        with triton.knobs.cache.scope():
-            triton.knobs.cache.dir = _spare_folder().name
+        folder = internals.cache_folder()
+        with internals.caching_in(_spare_folder().name):
             compiled = attempt()
         if folder not in _reported:
             _reported.add(folder)

@@ -9,17 +9,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
-from triton.compiler import ASTSource
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sieveops._data.elements import E4M3
 from sieveops._dispatch.hardware import probe
+from sieveops.backends.triton.lib import internals
 from sieveops.backends.triton.lib.chips import INTERPRETER, Chip, chip_for
 from sieveops.backends.triton.lib.disk_cache import despite_cache
+from sieveops.backends.triton.lib.internals import TensorDescriptor
 from sieveops.backends.triton.lib.language import INTERPRETED
 from sieveops.backends.triton.lib.shapes import VECTOR_ALIGNMENT
+from sieveops.backends.triton.lib.tensor_view import Aligned, Strided
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
@@ -40,48 +40,6 @@ class Long(int):
 _SCALAR_NAMES = {int: "i32", Long: "i64", float: "fp32"}
 
 
-class Strided(NamedTuple):
-    """A tensor and its first three strides, in elements."""
-
-    base: Any
-    outer: Any
-    inner: Any
-    step: Any
-
-
-class Aligned(NamedTuple):
-    """A tensor whose rows are contiguous and start at multiples of 16 bytes, so that loads can be vectorised."""
-
-    base: Any
-    outer: Any
-    inner: Any
-
-
-def strided(tensor: Tensor) -> Strided:
-    return Strided(_without_fp8(tensor), *(*tensor.stride(), 0, 0)[:3])
-
-
-def aligned(tensor: Tensor) -> Aligned:
-    """For a 3-D tensor that `is_aligned`."""
-    (outer, inner, _), (outer_size, inner_size, _) = tensor.stride(), tensor.shape
-    return Aligned(_without_fp8(tensor), outer if outer_size > 1 else 0, inner if inner_size > 1 else 0)
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    _, outer, inner = aligned(tensor)
-    return (tensor.data_ptr() | (outer | inner) * tensor.itemsize) % VECTOR_ALIGNMENT == 0
-
-
-def realigned(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy that `is_aligned`. Its rows must be a multiple of 16 bytes long."""
-    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _without_fp8(tensor: Tensor) -> Tensor:
-    """Some chips refuse even a pointer to e4m3."""
-    return tensor.view(torch.uint8) if tensor.dtype == E4M3 else tensor
-
-
 class Launch(NamedTuple):
     """A kernel's `constants` are its last parameters."""
 
@@ -95,16 +53,13 @@ class Launch(NamedTuple):
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a compiled kernel."""
-        return self.kernel.fn, _kinds(self.arguments), self.constants, self.warps, self.stages, self.registers
+        return id(self.kernel), _kinds(self.arguments), self.constants, self.warps, self.stages, self.registers
 
-    def compile(self, target: Any = None) -> Any:
-        """For a `GPUTarget`, by default the current device's."""
-        names, count = self.kernel.arg_names, len(self.arguments)
-        types = [*map(_type_name, self.arguments), *["constexpr"] * len(self.constants)]
-        constants = dict(zip(names[count:], self.constants, strict=True))
-        source = ASTSource(self.kernel, dict(zip(names, types, strict=True)), constants, dict(_hints(self.arguments)))
+    def compile(self, chip: str | None = None) -> Any:
+        """For a chip such as "sm80", by default the current device."""
+        types, hints = list(map(_type_name, self.arguments)), dict(_hints(self.arguments))
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-        return triton.compile(source, target, {**options, "enable_fp_fusion": True})
+        return internals.compile_kernel(self.kernel, types, self.constants, hints, options, chip)
 
 
 class Device:
@@ -123,8 +78,7 @@ class Device:
         compiled[(*launch.grid, 1, 1)](*launch.arguments, *launch.constants)
 
     def compile(self, launch: Launch) -> Any:
-        # Asking for a grid makes Triton build the launcher, which it keeps in its cache too.
-        return despite_cache(launch.compile, load=lambda compiled: compiled[1, 1, 1])
+        return despite_cache(launch.compile, load=internals.load)
 
 
 class _Interpreter(Device):

@@ -6,14 +6,15 @@ import triton.language as tl
 from sieveops.backends.triton.lib.batch_view import (
     BatchView,
     Paging,
+    context_of,
     locate,
-    sight_of,
     slots_of,
     view_batch,
     view_paging,
 )
-from sieveops.backends.triton.lib.language import blocks, span
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
+from sieveops.backends.triton.lib.language import ceil_div, span
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 from sieveops.dispatch import LocalizeCall, ToSlotsCall, WindowIndicesCall
 
 _COLUMNS = tl.constexpr(1024)
@@ -37,18 +38,13 @@ def localize(call: LocalizeCall, device: Device) -> None:
 
 
 @triton.jit
-def row_of(tensor: Strided, row: tl.tensor) -> tl.tensor:
-    return tensor.base + row.to(tl.int64) * tensor.outer
-
-
-@triton.jit
 def _to_slots_kernel(positions: Strided, width: tl.tensor, batch: BatchView, paging: Paging, out: Strided) -> None:
     row = tl.program_id(0)
-    sight = sight_of(batch, row)
-    for block in span(0, blocks(width, _COLUMNS)):
+    context = context_of(batch, row)
+    for block in span(0, ceil_div(width, _COLUMNS)):
         columns = block * _COLUMNS + tl.arange(0, _COLUMNS)
-        tokens = locate(sight, paging, tl.load(row_of(positions, row) + columns, columns < width, other=-1))
-        slots = tl.where(tokens.seen, slots_of(paging, tokens), -1)
+        tokens = locate(context, paging, tl.load(row_of(positions, row) + columns, columns < width, other=-1))
+        slots = tl.where(tokens.valid, slots_of(paging, tokens), -1)
         tl.store(row_of(out, row) + columns, slots, columns < width)
 
 
@@ -57,7 +53,7 @@ def _window_kernel(lengths: tl.tensor, window: tl.tensor, out: Strided) -> None:
     row = tl.program_id(0)
     length = tl.maximum(tl.load(lengths + row), 0)
     count = tl.minimum(length, window)
-    for block in span(0, blocks(window, _COLUMNS)):
+    for block in span(0, ceil_div(window, _COLUMNS)):
         columns = block * _COLUMNS + tl.arange(0, _COLUMNS)
         tl.store(row_of(out, row) + columns, tl.where(columns < count, length - count + columns, -1), columns < window)
 
@@ -74,7 +70,7 @@ def _localize_kernel(
 ) -> None:
     row = tl.program_id(0)
     count = 0
-    for block in span(0, blocks(width, _COLUMNS)):
+    for block in span(0, ceil_div(width, _COLUMNS)):
         columns = block * _COLUMNS + tl.arange(0, _COLUMNS)
         position = tl.load(row_of(positions, row) + columns, columns < width, other=-1)
         run = position // interleave
@@ -82,7 +78,7 @@ def _localize_kernel(
         local = run // world_size * interleave + position % interleave
         tl.store(row_of(out, row) + (count + tl.cumsum(owned.to(tl.int32), 0) - 1), local, owned)
         count += tl.sum(owned.to(tl.int32))
-    for block in span(count // _COLUMNS, blocks(width, _COLUMNS)):
+    for block in span(count // _COLUMNS, ceil_div(width, _COLUMNS)):
         columns = block * _COLUMNS + tl.arange(0, _COLUMNS)
         tl.store(row_of(out, row) + columns, -1, (columns >= count) & (columns < width))
     tl.store(counts + row, count)

@@ -10,19 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
+from sieveops._data.chunks import runs_within
 from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES
-from sieveops.backends.triton.lib.language import INTERPRETED, blocks, span
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
-from sieveops.backends.triton.small.indices import row_of
-from sieveops.backends.triton.topk.run import row_runs
-from sieveops.backends.triton.topk.selection import (
-    ABSENT,
-    UNRANKED,
-    find_threshold,
-    key_of,
-    tile_indices,
-    write_winners,
-)
+from sieveops.backends.triton.lib.language import INTERPRETED, ceil_div, span
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.selection import ABSENT, UNRANKED, find_threshold, key_of, tile_indices, write_winners
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 from sieveops.dispatch import MergeTopkCall
 
 _PLACED = tl.constexpr(1024 if INTERPRETED else 128)
@@ -41,7 +34,7 @@ class _Candidates(NamedTuple):
 def merge_topk(call: MergeTopkCall, device: Device) -> None:
     parts, num_rows, width = call.positions.shape
     k, warps = call.k, device.chip.topk_warps
-    for rows in row_runs(num_rows, DEFAULT_SCRATCH_BYTES, 8 * k):
+    for rows in runs_within(num_rows, DEFAULT_SCRATCH_BYTES, 8 * k):
         count = rows.stop - rows.start
         labels = call.out.new_empty((count, k), dtype=torch.int64)
         candidates = (strided(call.positions[:, rows]), strided(call.scores[:, rows]), max(width, 1), parts * width)
@@ -82,7 +75,7 @@ def _select_kernel(
     threshold, _, ties = find_threshold(keys, source, size, indices, lowest, k, 0, _load_candidates)
     count = write_winners(source, size, indices, threshold, ties, labels + row * k, k, _load_candidates, WARPS)
     STEP: tl.constexpr = 128 * WARPS
-    for block in span(count // STEP, blocks(k, STEP)):
+    for block in span(count // STEP, ceil_div(k, STEP)):
         columns = block * STEP + tl.arange(0, STEP)
         tl.store(labels + row * k + columns, _NOTHING, (columns >= count) & (columns < k))
 
@@ -95,12 +88,12 @@ def _ordinals(labels: tl.tensor, columns: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _order_kernel(labels: tl.tensor, k: tl.tensor, out: Strided, out_scores: Strided) -> None:
-    row, block = tl.program_id(0) // blocks(k, _PLACED), tl.program_id(0) % blocks(k, _PLACED)
+    row, block = tl.program_id(0) // ceil_div(k, _PLACED), tl.program_id(0) % ceil_div(k, _PLACED)
     labels += row.to(tl.int64) * k
     columns = block * _PLACED + tl.arange(0, _PLACED)
     ours = _ordinals(labels, columns, k)
     earlier = tl.zeros((_PLACED, _COMPARED), tl.int32)
-    for step in span(0, blocks(k, _COMPARED)):
+    for step in span(0, ceil_div(k, _COMPARED)):
         theirs = _ordinals(labels, step * _COMPARED + tl.arange(0, _COMPARED), k)
         earlier += (theirs[None, :] < ours[:, None]).to(tl.int32)
     places = tl.sum(earlier, 1)

@@ -9,9 +9,9 @@ from sieveops._ops.shard_candidates import ShardCandidatesCall
 from sieveops._ops.shard_lengths import ShardLengthsCall
 from sieveops._ops.shift_logits import ShiftLogitsCall
 from sieveops.backends.triton.lib.batch_view import BatchView, find_requests, view_batch
-from sieveops.backends.triton.lib.language import MINUS_INFINITY, blocks, narrow, span
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
-from sieveops.backends.triton.small.indices import row_of
+from sieveops.backends.triton.lib.language import MINUS_INFINITY, ceil_div, narrow, span
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 
 _COLUMNS = tl.constexpr(1024)
 
@@ -62,7 +62,7 @@ def _candidates_kernel(
 ) -> None:
     row = tl.program_id(0)
     _, _, length = find_requests(batch, row)
-    for block in span(0, blocks(k, _COLUMNS)):
+    for block in span(0, ceil_div(k, _COLUMNS)):
         columns = block * _COLUMNS + tl.arange(0, _COLUMNS)
         local = tl.load(row_of(positions, row) + columns, columns < k, other=-1)
         position = (local // interleave * world_size + rank) * interleave + local % interleave
@@ -79,7 +79,7 @@ def _shift_kernel(logits: Strided, width: tl.tensor, starts: tl.tensor, lengths:
     cells = row_of(logits, row)
     start = tl.minimum(tl.maximum(tl.load(starts + row), 0), width)
     length = tl.where(start > 0, tl.minimum(tl.maximum(tl.load(lengths + row), 0), width - start), 0)
-    for block in span(0, blocks(length, _COLUMNS)):
+    for block in span(0, ceil_div(length, _COLUMNS)):
         columns = length - (block + 1) * _COLUMNS + tl.arange(0, _COLUMNS)
         moving = tl.load(cells + columns, columns >= 0)
         tl.debug_barrier()
@@ -87,6 +87,6 @@ def _shift_kernel(logits: Strided, width: tl.tensor, starts: tl.tensor, lengths:
     tl.debug_barrier()
     vacated = tl.where(clean != 0, tl.minimum(start, length), 0)
     unseen = narrow(tl.full((_COLUMNS,), MINUS_INFINITY, tl.float32), logits.base.dtype.element_ty)
-    for block in span(0, blocks(vacated, _COLUMNS)):
+    for block in span(0, ceil_div(vacated, _COLUMNS)):
         columns = block * _COLUMNS + tl.arange(0, _COLUMNS)
         tl.store(cells + columns, unseen, columns < vacated)

@@ -4,19 +4,18 @@ A long row is first narrowed down to a shortlist. Should that overflow, the sele
 slower and as exact.
 """
 
-from collections.abc import Iterator
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sieveops._data.chunks import runs_within
 from sieveops.backends.triton.lib.batch_view import BatchView, view_windows
-from sieveops.backends.triton.lib.language import MINUS_INFINITY, blocks, only_if, span, widen
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
-from sieveops.backends.triton.small.indices import row_of
+from sieveops.backends.triton.lib.language import MINUS_INFINITY, ceil_div, only_if, span, widen
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.selection import ABSENT, TILE, UNRANKED, find_threshold, tile_indices, write_winners
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 from sieveops.backends.triton.topk import shortlist
-from sieveops.backends.triton.topk.selection import ABSENT, TILE, UNRANKED, find_threshold, tile_indices, write_winners
 from sieveops.backends.triton.topk.shortlist import Row, Rows, join_parts, list_alone, load_keys, own_row
 from sieveops.dispatch import IndexerTopkCall, TopkCall
 
@@ -24,15 +23,8 @@ from sieveops.dispatch import IndexerTopkCall, TopkCall
 def topk(call: TopkCall, device: Device) -> None:
     num_rows, width = call.scores.shape
     windows = view_windows(call.lengths, call.column_starts, call.scores.device)
-    for rows in row_runs(num_rows, call.scratch_bytes, shortlist_bytes(width, call.k)):
+    for rows in runs_within(num_rows, call.scratch_bytes, shortlist_bytes(width, call.k)):
         pick(call, device, call.scores[rows], rows, windows, ABSENT.value, call.scratch_bytes)
-
-
-def row_runs(num_rows: int, budget: int, bytes_each: int) -> Iterator[slice]:
-    """Even runs of rows whose scratch fits the budget, or single rows."""
-    count = triton.cdiv(num_rows, max(budget // bytes_each, 1)) if bytes_each else 1
-    step = triton.cdiv(num_rows, count)
-    return (slice(first, min(first + step, num_rows)) for first in range(0, num_rows, step))
 
 
 def shortlist_bytes(width: int, k: int) -> int:
@@ -94,7 +86,7 @@ def _topk_kernel(
 
     tl.debug_barrier()
     STEP: tl.constexpr = 128 * WARPS
-    for block in span(tl.where(wants_scores != 0, 0, count // STEP), blocks(k, STEP)):
+    for block in span(tl.where(wants_scores != 0, 0, count // STEP), ceil_div(k, STEP)):
         columns = block * STEP + tl.arange(0, STEP)
         tl.store(picks + columns, -1, (columns >= count) & (columns < k))
         if wants_scores != 0:

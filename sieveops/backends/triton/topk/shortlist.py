@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton.lib.batch_view import BatchView, sight_of
-from sieveops.backends.triton.lib.language import blocks, span, widen
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided
-from sieveops.backends.triton.small.indices import row_of
-from sieveops.backends.triton.topk.selection import (
+from sieveops.backends.triton.lib.batch_view import BatchView, context_of
+from sieveops.backends.triton.lib.language import ceil_div, span, widen
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.selection import (
     ABSENT,
     TILE,
     UNRANKED,
@@ -22,6 +21,7 @@ from sieveops.backends.triton.topk.selection import (
     tile_indices,
     write_winners,
 )
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of
 
 UNSEEN_BITS = tl.constexpr(-1)  # a NaN that no logit is, for a position that its row does not see
 _MOST_PARTS = tl.constexpr(8)
@@ -87,10 +87,10 @@ def list_in_parts(device: Device, rows: Rows, num_rows: int, k: int) -> None:
 
 @triton.jit
 def own_row(rows: Rows) -> Row:
-    sight = sight_of(rows.windows, rows.first + tl.program_id(0))
-    start = sight.start.to(tl.int64)
+    context = context_of(rows.windows, rows.first + tl.program_id(0))
+    start = context.start.to(tl.int64)
     first = tl.maximum(-start, 0)
-    size = tl.maximum(tl.minimum(sight.length.to(tl.int64), rows.width - start) - first, 0).to(tl.int32)
+    size = tl.maximum(tl.minimum(context.length.to(tl.int64), rows.width - start) - first, 0).to(tl.int32)
     shortlist = rows.scratch + tl.program_id(0).to(tl.int64) * rows.scratch_size
     scores = row_of(rows.scores, tl.program_id(0)) + start
     return Row(scores, first.to(tl.int32), size, rows.worthless, shortlist, size < 0)
@@ -121,7 +121,7 @@ def list_alone(row: Row, k: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
     """Returns the bound and the shortlist's size, which is -1 if it overflowed."""
     columns = tl.arange(0, TILE)
     maxima = _load_run(row, columns)[0]
-    for tile in span(1, blocks(row.size, TILE)):
+    for tile in span(1, ceil_div(row.size, TILE)):
         maxima = tl.maximum(maxima, _load_run(row, tile * TILE + columns)[0])
     bound, listed = _list_run(row, maxima, k, row.shortlist, WARPS)
     return bound, tl.where(listed <= TILE, listed, -1)
@@ -141,7 +141,7 @@ def _fold_kernel(rows: Rows) -> None:
     if row.size > TILE:
         columns = tl.program_id(1) * _FOLDED_COLUMNS + tl.arange(0, _FOLDED_COLUMNS)
         maxima = tl.full((_FOLDED_COLUMNS,), ABSENT, tl.int32)
-        for step in span(0, blocks(row.size, _FOLDED_TILES * TILE)):
+        for step in span(0, ceil_div(row.size, _FOLDED_TILES * TILE)):
             for tile in tl.static_range(_FOLDED_TILES):
                 maxima = tl.maximum(maxima, _load_run(row, (step * _FOLDED_TILES + tile) * TILE + columns)[0])
         tl.store(_shared_by(row, rows.parts).maxima + columns, maxima)
@@ -151,7 +151,7 @@ def _fold_kernel(rows: Rows) -> None:
 def _list_kernel(rows: Rows, k: tl.tensor, WARPS: tl.constexpr) -> None:
     row, part = own_row(rows), tl.program_id(1)
     if row.size > TILE:
-        shared, tiles = _shared_by(row, rows.parts), blocks(row.size, TILE)
+        shared, tiles = _shared_by(row, rows.parts), ceil_div(row.size, TILE)
         skipped = tiles * part // rows.parts
         size = tl.minimum((tiles * (part + 1) // rows.parts - skipped) * TILE, row.size - skipped * TILE)
         run = Row(row.scores, row.first + skipped * TILE, size, row.worthless, row.shortlist, row.is_listed)
@@ -168,7 +168,7 @@ def join_parts(row: Row, parts: tl.tensor, indices: tl.tensor) -> tl.tuple:
     numbers = tl.arange(0, _MOST_PARTS)
     counts = tl.load(shared.counts + numbers, numbers < parts, other=0)
     listed = tl.where(tl.max(counts) <= TILE, tl.sum(counts), -1)
-    for tile in span(0, blocks(listed, indices.shape[0])):
+    for tile in span(0, ceil_div(listed, indices.shape[0])):
         places = tile * indices.shape[0] + indices
         sources, end = places, 0
         for part in tl.static_range(_MOST_PARTS - 1):

@@ -1,4 +1,7 @@
-"""Every Triton kernel compiles for each chip with no GPU, fits its memories and holds its matrix opcode."""
+"""The compile gate: every Triton kernel compiles for each chip with no GPU, fits its memories and holds its opcode.
+
+`make test` takes Hopper's most demanding configurations, `make test-chips` the other chips', and `make test-full` all.
+"""
 
 import re
 import subprocess
@@ -7,18 +10,14 @@ from functools import partial
 import pytest
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from sieveops._conformance import builders as build
 from sieveops._conformance.builders import BF16, FP16, FP32
 from sieveops._conformance.cases import tiny_calls
 from sieveops._conformance.scenes import INDEX_FORMATS, KV_FORMATS
 from sieveops._conformance.trial import Trial
-from sieveops._data.elements import E4M3
 from sieveops._data.formats import FORMATS
-from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._ops.explain import bind
-from sieveops.backends.cuda.sm100 import attention, attention_kernel, logits, logits_kernel
 from sieveops.backends.triton import implementation
 from sieveops.backends.triton.attention import kernels as attention_kernels
 from sieveops.backends.triton.lib.chips import CHIPS, chip_for
@@ -27,10 +26,6 @@ from sieveops.backends.triton.logits import kernels as logits_kernels
 
 TENSOR_MEMORY_COLUMNS = 512
 MATRIX_OPS = ("indexer_logits", "indexer_topk", "sparse_attention")
-BLACKWELL = {
-    "indexer_logits": (logits, logits_kernel.indexer_logits),
-    "sparse_attention": (attention, attention_kernel.sparse_attention),
-}
 
 
 def attending(**params):
@@ -121,7 +116,10 @@ def matrix_opcode(launch, chip):
     if launch.kernel is attention_kernels.tiled_kernel:
         kind, rows = "H", launch.constants[1].heads
     elif launch.kernel is logits_kernels.tiled_kernel:
-        kind, rows = {"fp8e4nv": "Q", "int8": "I"}.get(launch.constants[1].operand.name, "H"), launch.constants[1].keys
+        kind, rows = (
+            {"e4m3": "Q", "int8": "I"}.get(launch.constants[1].operand.value.name, "H"),
+            launch.constants[1].keys,
+        )
     else:
         return None
     if chip.startswith("gfx"):
@@ -132,68 +130,31 @@ def matrix_opcode(launch, chip):
 
 
 def faults_of(launch, chip, opcodes, folder):
-    target = GPUTarget("hip", chip, 64) if chip.startswith("gfx") else GPUTarget("cuda", int(chip[2:]), 32)
-    compiled, faults = launch.compile(target), []
+    compiled, faults = launch.compile(chip), []
     if compiled.metadata.shared > chip_for(chip).shared_bytes:
         faults.append(f"takes {compiled.metadata.shared} bytes of shared memory")
     if (getattr(compiled.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         faults.append(f"takes {compiled.metadata.tmem_size} columns of tensor memory")
-    if re.search(r"xf32, #ttg.dot_op<[^>]*kWidth = [48]", compiled.asm["ttgir"]) and target.backend == "cuda":
+    if re.search(r"xf32, #ttg.dot_op<[^>]*kWidth = [48]", compiled.asm["ttgir"]) and chip.startswith("sm"):
         faults.append("lays out an fp32 operand as bytes, which Triton 3.6 gets wrong")
     code = machine_code(compiled, folder) if opcodes else ""
     return faults + [f"lacks {opcode.strip()}" for opcode in opcodes if not re.search(opcode, code)]
 
 
-def configurations(chips, quick_chips, prefixes=""):
+def configurations(is_wanted, chips=CHIPS, quick_chips=CHIPS):
     for chip in chips:
         for name, builder in {**DEMANDING, **THE_REST}.items():
-            if name.startswith(prefixes):
+            if is_wanted(name.partition("/")[0]):
                 is_quick = name in DEMANDING and chip in QUICK_ONLY_ON.get(name, quick_chips)
-                marks = [] if is_quick else [pytest.mark.slow]
+                marks = [pytest.mark.slow] if not is_quick else [] if chip == "sm90" else [pytest.mark.chips]
                 yield pytest.param(chip, builder, id=f"{chip}-{name}", marks=marks)
 
 
-def blackwell_configurations():
-    for each in configurations(("sm100", "sm103"), ("sm100",), ("attention/", "logits/")):
-        chip, builder = each.values
-        contract, record = checked_call(builder)
-        if not BLACKWELL[contract.name][0].objections(contract.combination(record, KNOWN_HARDWARE[chip])):
-            yield each
-
-
-@pytest.mark.parametrize(("chip", "builder"), list(configurations(CHIPS, CHIPS)))
-def test_triton_kernel(chip, builder, tmp_path):
+def assert_compiles(chip, builder, folder):
     contract, record = checked_call(builder)
     launches = launches_of(implementation(contract.name), record, CHIPS[chip])
     assert launches
     for launch in launches:
         opcode = matrix_opcode(launch, chip)
-        assert faults_of(launch, chip, [opcode] if opcode else [], tmp_path) == [], launch.kernel.__name__
-
-
-@pytest.mark.parametrize(("chip", "builder"), list(blackwell_configurations()))
-def test_blackwell_kernel(chip, builder, tmp_path):
-    """Each must use TMA, and tcgen05 on tiles of 128 rows."""
-    contract, record = checked_call(builder)
-    launch = launches_of(BLACKWELL[contract.name][1], record, chip_for(chip))[0]
-    is_fp8 = record.q.dtype == E4M3 and not launch.constants[0].group
-    assert faults_of(launch, chip, ["UTMALDG", "UTCQMMA" if is_fp8 else "UTCHMMA"], tmp_path) == []
-    tiles = launch.compile(GPUTarget("cuda", int(chip[2:]), 32)).asm["ttgir"]
-    assert "blockM = 128" in tiles
-
-
-def test_gate_catches_a_tile_that_is_too_large_and_a_missing_opcode(tmp_path):
-    _, record = checked_call(scoring(format="bf16"))
-    greedy = CHIPS["sm89"]._replace(logits=CHIPS["sm89"].logits._replace(keys=512, warps=8, stages=7))
-    (launch,) = launches_of(implementation("indexer_logits"), record, greedy)
-    too_large, missing = faults_of(launch, "sm89", ["HGMMA"], tmp_path)
-    assert too_large.endswith("bytes of shared memory")
-    assert missing == "lacks HGMMA"
-
-
-@pytest.mark.parametrize(
-    ("name", "has_e4m3", "shared_bytes"),
-    [("sm86", False, 101_376), ("sm103", True, 232_448), ("sm121", True, 101_376), ("gfx90a", False, 65_536)],
-)
-def test_unlisted_chip_gets_a_relative_that_asks_for_no_more(name, has_e4m3, shared_bytes):
-    assert (chip_for(name).has_e4m3, chip_for(name).shared_bytes) == (has_e4m3, shared_bytes)
+        faults = faults_of(launch, chip, [opcode] if opcode else [], folder)
+        assert not faults, f"{launch.kernel.__name__} {' and '.join(faults)}"

@@ -7,7 +7,7 @@ first tile's keys stay in registers, so a list of one tile is read once.
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton.lib.language import blocks, span
+from sieveops.backends.triton.lib.language import ceil_div, span
 
 TILE = tl.constexpr(8192)
 ABSENT = tl.constexpr(-(2**31))  # the key of what is never chosen
@@ -42,7 +42,7 @@ def _count_from(
     lowest: tl.tensor, keys: tl.tensor, source: tl.tuple, size: tl.tensor, indices: tl.tensor, LOAD: tl.constexpr
 ) -> tl.tensor:
     counts = (keys >= lowest).to(tl.int32)
-    for tile in span(1, blocks(size, TILE)):
+    for tile in span(1, ceil_div(size, TILE)):
         counts += (LOAD(source, tile * TILE + indices)[0] >= lowest).to(tl.int32)
     return tl.sum(counts)
 
@@ -53,7 +53,7 @@ def _largest_to(
 ) -> tl.tensor:
     LEAST: tl.constexpr = keys.dtype.get_int_min_value()
     largest = tl.where(keys <= highest, keys, LEAST)
-    for tile in span(1, blocks(size, TILE)):
+    for tile in span(1, ceil_div(size, TILE)):
         later = LOAD(source, tile * TILE + indices)[0]
         largest = tl.maximum(largest, tl.where(later <= highest, later, LEAST))
     return tl.max(largest)
@@ -108,7 +108,7 @@ def write_winners(
     """Lists the labels of keys above the threshold and of its first `ties` ties. Returns how many there are."""
     SIZE: tl.constexpr = indices.shape[0]
     above, tied = 0, 0
-    for tile in span(0, blocks(size, SIZE)):
+    for tile in span(0, ceil_div(size, SIZE)):
         keys, labels = LOAD(source, tile * SIZE + indices)
         # One scan counts both kinds, in the halves of a word.
         marks = tl.where(keys > threshold, 1, tl.where(keys == threshold, 1 << 16, 0))
