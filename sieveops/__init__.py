@@ -4,6 +4,7 @@ from sieveops import _ascend_setup, dcp, ops, speculative  # noqa: F401
 from sieveops import backends as _builtin
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
+from sieveops._data.transforms import Norm, Rotary
 from sieveops._dispatch.interface import UnsupportedError
 from sieveops._dispatch.overrides import use_backend
 from sieveops._dispatch.selection import reload_env
@@ -21,6 +22,7 @@ from sieveops._ops.sparse_attention import sparse_attention
 from sieveops._ops.store import store
 from sieveops._ops.to_slots import to_slots
 from sieveops._ops.topk import topk
+from sieveops._ops.transform import transform
 from sieveops._ops.window_indices import window_indices
 from sieveops._preferred import preferred_formats
 from sieveops._version import __version__
@@ -31,7 +33,9 @@ for _plugin in _builtin.PLUGINS:
 
 __all__ = [
     "Batch",
+    "Norm",
     "PagedCache",
+    "Rotary",
     "UnsupportedError",
     "__version__",
     "dcp",
@@ -51,6 +55,7 @@ __all__ = [
     "store",
     "to_slots",
     "topk",
+    "transform",
     "use_backend",
     "window_indices",
 ]

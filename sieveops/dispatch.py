@@ -17,6 +17,7 @@ from sieveops._ops.sparse_attention import SparseAttentionCall
 from sieveops._ops.store import StoreCall
 from sieveops._ops.to_slots import ToSlotsCall
 from sieveops._ops.topk import TopkCall
+from sieveops._ops.transform import TransformCall
 from sieveops._ops.window_indices import WindowIndicesCall
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Support",
     "ToSlotsCall",
     "TopkCall",
+    "TransformCall",
     "WindowIndicesCall",
     "backends",
     "hookimpl",

@@ -41,10 +41,10 @@ class Case:
 
 
 class Cases(list[Case]):
-    """One op's cases."""
+    """One op's cases, or those of one `form` of it, which begins their names."""
 
-    def __init__(self, op: str) -> None:
-        self.op = op
+    def __init__(self, op: str, form: str = "") -> None:
+        self.op, self.form = op, form
 
     def add(
         self,
@@ -55,7 +55,8 @@ class Cases(list[Case]):
         is_heavy: bool = False,
         **params: Any,
     ) -> None:
-        self.append(Case(self.op, f"{self.op}/{name}", size, partial(body, **params), gpus, is_heavy))
+        path = "/".join(filter(None, (self.op, self.form, name)))
+        self.append(Case(self.op, path, size, partial(body, **params), gpus, is_heavy))
 
     def define(self, name: str, size: Size, gpus: int = 0, is_heavy: bool = False) -> Callable[[Body], Body]:
         def register(body: Body) -> Body:

@@ -17,6 +17,7 @@ from sieveops._conformance.shapes import uneven, with_batch
 from sieveops._conformance.trial import Call, Trial, results_of, same_results
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
+from sieveops._data.transforms import Rotary
 from sieveops._torch_internals import busy_wait
 from sieveops.conformance.compare import Mismatch
 
@@ -212,6 +213,8 @@ def _cut_down(call: Call, rows: int, length: int) -> Call:
             return PagedCache(value.format, *(plane[: rows + pages] for plane in value.planes))
         if isinstance(value, Batch) and value.block_table is not None:
             return Batch.causal(value.lengths[:rows], value.block_table[:rows, :pages].contiguous())
+        if isinstance(value, Rotary):
+            return Rotary(value.table, value.positions[:count], offset=value.offset, interleaved=value.interleaved)
         if not isinstance(value, Tensor):
             return value
         if op == "topk" and value.dim() == 2:
@@ -235,7 +238,8 @@ def add_promises(
         largest: a call of `MOST_ROWS` rows and `LONGEST` positions, to be cut down to other shapes.
         growing: for an op with a batch, a builder that takes `lengths`.
     """
-    TINY_CALLS[cases.op] = tiny
+    if not cases.form:
+        TINY_CALLS[cases.op] = tiny
     for style in STYLES[1:]:
         size = SMALL if style in ("padded", "misaligned") else QUICK
         cases.add(f"layout/{style}", size, _layout, builder=tiny, style=style)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from sieveops._conformance.buffers import GUARD_BYTES, Buffers, copy_of, storage_bytes, view_like
+from sieveops._conformance.oracles.stored_bytes import copy_rows
 from sieveops._conformance.verification import oracle_module
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
+from sieveops._data.transforms import Norm, Rotary
 from sieveops._ops.catalog import OPS
 from sieveops._ops.explain import bind
 from sieveops._torch_internals import pytree
@@ -154,7 +156,7 @@ class Trial:
                 return memory.output(name, value, "padded" if style in ("transposed", "stepped") else style).copy_(
                     value
                 )
-            if isinstance(value, (Tensor, Batch, list)):
+            if isinstance(value, (Tensor, Batch, Norm, Rotary, list)):
                 return pytree.tree_map(lambda tensor: memory.input(name, tensor, style), value)
             return value
 
@@ -186,8 +188,16 @@ def verifier_of(call: Call, rows: oracle.Rows = None) -> Callable[[Any], object]
     expected = copy_of(before) if isinstance(before, PagedCache) else before.clone()
     getattr(oracle_module(name), name)(**call.but(**{call.written: expected}).arguments)
     if isinstance(expected, PagedCache):
-        return lambda written: same_memory(written, expected)
+        return lambda written: _verify_store(call, written, expected)
     return lambda written: compare.same_bits(written, expected)
+
+
+def _verify_store(call: Call, written: PagedCache, expected: PagedCache) -> None:
+    """Rows that were transformed may round another way than the oracle's. No other byte may differ."""
+    if any(call.arguments.get(step) for step in ("norm", "rotary", "hadamard")):
+        compare.stored(**call.but(cache=written).arguments)
+        copy_rows(expected, written, call["slots"])
+    same_memory(written, expected)
 
 
 def objections_of(backend: str, explanation: Explanation) -> list[str]:

@@ -79,6 +79,12 @@ def finite(name: str, value: float) -> float:
     return value
 
 
+def flag(name: str, value: bool) -> bool:
+    if type(value) is not bool and (isinstance(value, Tensor) or value not in (0, 1)):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return bool(value)
+
+
 def refuse_gradient(name: str) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(

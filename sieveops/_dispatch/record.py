@@ -4,7 +4,7 @@ A backend fills the results and returns nothing. It is promised that:
 
 - results are allocated, or None where not asked for, and are not all empty;
 - every tensor outside a cache has adjacent elements along its last axis; other strides and addresses are arbitrary;
-- index tensors, those of a `Batch` too, are int32, except the `slots` of `store` and `gather`;
+- index tensors, those of a `Batch` too, are int32, except `store`'s and `gather`'s `slots`, and a `Rotary`'s;
 - `weights` (except `quantize_query`'s), `sink`, `lses` and `merge_topk`'s `scores` are fp32;
 - a rope of width 0 is None; a CUDA device is the current one; autograd is not recording.
 

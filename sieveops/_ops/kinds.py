@@ -10,6 +10,7 @@ from torch import Tensor
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.elements import E4M3
+from sieveops._data.transforms import Norm, Rotary
 
 REQUIRED: Any = MISSING
 
@@ -94,8 +95,44 @@ class _Batch(Kind):
         return Batch(lengths, table, cu_seqlens_q=bounds, starts=starts, max_length=max_length)
 
 
-SCALAR, TENSOR, CACHE, BATCH = _Scalar(), _Tensor(), _Cache(), _Batch()
-_KINDS: dict[Any, Kind] = {**dict.fromkeys(_SCALAR_TYPES, SCALAR), Tensor: TENSOR, PagedCache: CACHE, Batch: BATCH}
+class _Norm(Kind):
+    def arguments(self, field: Field[Any], tensor: str) -> list[Argument]:
+        return _parts(self, field, weight="Tensor?", bias="Tensor?", eps="float?", center="bool")
+
+    def flatten(self, value: Norm | None) -> list[Any]:
+        return [None, None, None, False] if value is None else [value.weight, value.bias, value.eps, value.center]
+
+    def unflatten(self, name: str, values: Iterator[Any]) -> Norm | None:
+        weight, bias, eps, center = (next(values) for _ in range(4))
+        return None if eps is None else Norm(weight, bias, eps=eps, center=center)
+
+
+class _Rotary(Kind):
+    def arguments(self, field: Field[Any], tensor: str) -> list[Argument]:
+        tensors = dict.fromkeys(("table", "positions"), "Tensor?")
+        return _parts(self, field, **tensors, offset="SymInt?", interleaved="bool", inverse="bool")
+
+    def flatten(self, value: Rotary | None) -> list[Any]:
+        if value is None:
+            return [None, None, None, True, False]
+        return [value.table, value.positions, value.offset, value.interleaved, value.inverse]
+
+    def unflatten(self, name: str, values: Iterator[Any]) -> Rotary | None:
+        table, positions, offset, interleaved, inverse = (next(values) for _ in range(5))
+        if table is None:
+            return None
+        return Rotary(table, positions, offset=offset, interleaved=interleaved, inverse=inverse)
+
+
+SCALAR, TENSOR, CACHE, BATCH, NORM, ROTARY = _Scalar(), _Tensor(), _Cache(), _Batch(), _Norm(), _Rotary()
+_KINDS: dict[Any, Kind] = {
+    **dict.fromkeys(_SCALAR_TYPES, SCALAR),
+    Tensor: TENSOR,
+    PagedCache: CACHE,
+    Batch: BATCH,
+    Norm: NORM,
+    Rotary: ROTARY,
+}
 
 
 def kind_of(annotation: Any) -> Kind:

@@ -8,6 +8,7 @@ from torch import Tensor
 from sieveops._data import checks as check
 from sieveops._data.elements import E4M3
 from sieveops._data.tensors import unit_stride
+from sieveops._data.transforms import Rotary, check_hadamard, check_rotary, with_unit_strides
 from sieveops._dispatch.hardware import Hardware
 from sieveops._dispatch.interface import Combination
 from sieveops._dispatch.record import Record, record, result
@@ -23,16 +24,26 @@ class QuantizeQueryCall(Record):
     dtype: torch.dtype
     out: Tensor = result()
     out_weights: Tensor = result()  # (weights * scale) * the row and head's scale, in fp32 and in that order
+    rotary: Rotary | None = None
+    hadamard: bool = False
 
 
 def quantize_query(
-    q: Tensor, weights: Tensor, *, scale: float = 1.0, dtype: torch.dtype = E4M3, backend: str | None = None
+    q: Tensor,
+    weights: Tensor,
+    *,
+    scale: float = 1.0,
+    dtype: torch.dtype = E4M3,
+    rotary: Rotary | None = None,
+    hadamard: bool = False,
+    backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `q [T, H, D]` to fp8 or int8 by the cache writers' rule, with one scale per row and head.
 
-    Returns the quantised q, and fp32 `weights [T, H]` with that scale and `scale` folded in.
+    Returns the quantised q, and fp32 `weights [T, H]` with that scale and `scale` folded in. `rotary` and `hadamard`
+    first do to q what `transform` does, with no rounding before it is quantised.
     """
-    call = QuantizeQueryCall(q=q, weights=weights, scale=scale, dtype=dtype)
+    call = QuantizeQueryCall(q=q, weights=weights, scale=scale, dtype=dtype, rotary=rotary, hadamard=hadamard)
     QUANTIZE_QUERY(call, backend)
     return call.out, call.out_weights
 
@@ -47,6 +58,9 @@ class _QuantizeQuery(Op[QuantizeQueryCall]):
         check.shaped("weights", call.weights, (rows, heads), check.FLOATS, call.q.device)
         call.scale = check.finite("scale", call.scale)
         check.dtype("dtype", call.dtype, (E4M3, torch.int8))
+        if call.rotary is not None:
+            call.rotary = check_rotary(call.rotary, rows, dim, call.q.device)
+        call.hadamard = check_hadamard(call.hadamard, dim)
         return call.q
 
     def describe(self, call: QuantizeQueryCall, hardware: Hardware) -> Combination:
@@ -60,6 +74,7 @@ class _QuantizeQuery(Op[QuantizeQueryCall]):
 
     def normalize(self, call: QuantizeQueryCall) -> None:
         call.q, call.weights = unit_stride(call.q), unit_stride(call.weights)
+        call.rotary = with_unit_strides(call.rotary)
 
     def sample(self, sample: Sample) -> dict[str, Any]:
         q = floats(sample.rows, sample.heads, sample.dim, dtype=sample.activation_dtype)

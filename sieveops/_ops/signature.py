@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from sieveops._ops.kinds import BATCH, CACHE, SCALAR, TENSOR, Kind, kind_of
+from sieveops._ops.kinds import BATCH, CACHE, NORM, ROTARY, SCALAR, TENSOR, Kind, kind_of
 
 
 def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
@@ -25,7 +25,8 @@ class Signature:
 
         self.names = list(kinds)
         self.values = _getter(self.names)
-        self.objects = _getter(named(TENSOR, CACHE, BATCH))
+        self.objects = _getter(named(TENSOR, CACHE, BATCH, NORM, ROTARY))
+        self._norms, self._rotaries = named(NORM), named(ROTARY)
         self._scalars, self._tensors, self._caches, self._batches = (
             _getter(named(kind)) for kind in (SCALAR, TENSOR, CACHE, BATCH)
         )
@@ -46,6 +47,14 @@ class Signature:
             else:
                 key += (batch.max_length, batch.is_causal, batch.compress_ratio)
                 tensors += (batch.lengths, batch.block_table, batch.cu_seqlens_q, batch.starts)
+        for name in self._norms:
+            if (norm := getattr(call, name)) is not None:
+                key += (name, norm.eps, norm.center)
+                tensors += (norm.weight, norm.bias)
+        for name in self._rotaries:
+            if (rotary := getattr(call, name)) is not None:
+                key += (name, rotary.offset, rotary.interleaved, rotary.inverse)
+                tensors += (rotary.table, rotary.positions)
         for each in tensors:
             if each is None:
                 key.append(None)

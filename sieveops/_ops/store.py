@@ -8,6 +8,7 @@ from torch import Tensor
 from sieveops._data import checks as check
 from sieveops._data.cache import PagedCache, check_cache
 from sieveops._data.tensors import unit_stride
+from sieveops._data.transforms import Norm, Rotary, check_hadamard, check_norm, check_rotary, with_unit_strides
 from sieveops._dispatch.hardware import Hardware
 from sieveops._dispatch.interface import Combination
 from sieveops._dispatch.record import Record, in_place, record
@@ -21,12 +22,26 @@ class StoreCall(Record):
     values: Tensor
     slots: Tensor
     rope: Tensor | None = None  # has the dtype of `values`
+    norm: Norm | None = None
+    rotary: Rotary | None = None
+    hadamard: bool = False
 
 
 def store(
-    cache: PagedCache, values: Tensor, slots: Tensor, *, rope: Tensor | None = None, backend: str | None = None
+    cache: PagedCache,
+    values: Tensor,
+    slots: Tensor,
+    *,
+    rope: Tensor | None = None,
+    norm: Norm | None = None,
+    rotary: Rotary | None = None,
+    hadamard: bool = False,
+    backend: str | None = None,
 ) -> None:
-    """Quantises rows to the cache's format and writes them at `slots`. Every backend writes the same bytes.
+    """Quantises rows to the cache's format and writes them at `slots`.
+
+    `norm`, `rotary` and `hadamard` first do to the row what `transform` does, with no rounding before it is quantised.
+    Without them every backend writes the same bytes.
 
     Args:
         values: `[N, dim]` in bf16, fp16 or fp32, or the latent part when `rope` is given. A format with 512 values
@@ -35,7 +50,8 @@ def store(
             left unspecified.
         rope: `[N, r]`, the rest of each row; r may be 0.
     """
-    STORE(StoreCall(cache=cache, values=values, slots=slots, rope=rope), backend)
+    call = StoreCall(cache=cache, values=values, slots=slots, rope=rope, norm=norm, rotary=rotary, hadamard=hadamard)
+    STORE(call, backend)
 
 
 class _Store(Op[StoreCall]):
@@ -54,6 +70,11 @@ class _Store(Op[StoreCall]):
                 call.rope = None
         if width != call.cache.dim and width not in call.cache.layout.widths:
             check.wrong_width(name, call.cache.layout.widths, call.cache.format, width)
+        if call.norm is not None:
+            check_norm(call.norm, width, device)
+        if call.rotary is not None:
+            call.rotary = check_rotary(call.rotary, count, width, device)
+        call.hadamard = check_hadamard(call.hadamard, width)
         return call.values
 
     def describe(self, call: StoreCall, hardware: Hardware) -> Combination:
@@ -77,6 +98,7 @@ class _Store(Op[StoreCall]):
                 call.values, call.rope = call.values.float(), call.rope.float()
             call.rope = unit_stride(call.rope)
         call.values, call.slots = unit_stride(call.values), unit_stride(call.slots)
+        call.norm, call.rotary = with_unit_strides(call.norm), with_unit_strides(call.rotary)
 
     def sample(self, sample: Sample) -> dict[str, Any]:
         values = floats(sample.rows, sample.dim, dtype=sample.activation_dtype)

@@ -18,5 +18,7 @@ from sieveops._conformance.oracles.sparse_attention import ATTENTION_MARGINS as 
 from sieveops._conformance.oracles.sparse_attention import LSE_ABSOLUTE as LSE_ABSOLUTE
 from sieveops._conformance.oracles.sparse_attention import LSE_RELATIVE as LSE_RELATIVE
 from sieveops._conformance.oracles.sparse_attention import attention as attention
+from sieveops._conformance.oracles.store import stored as stored
+from sieveops._conformance.oracles.transform import TRANSFORM_MARGIN as TRANSFORM_MARGIN
 from sieveops._conformance.verification import verifier as verifier
 from sieveops._conformance.verification import verify as verify

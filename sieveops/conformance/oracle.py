@@ -24,4 +24,5 @@ from sieveops._conformance.oracles.sparse_attention import sparse_attention as s
 from sieveops._conformance.oracles.store import store as store
 from sieveops._conformance.oracles.to_slots import to_slots as to_slots
 from sieveops._conformance.oracles.topk import topk as topk
+from sieveops._conformance.oracles.transform import transform as transform
 from sieveops._conformance.oracles.window_indices import window_indices as window_indices

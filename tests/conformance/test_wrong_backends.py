@@ -1,5 +1,6 @@
 """The small cases alone must catch each of these mistakes, and by a wrong result rather than by a crash."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -167,6 +168,58 @@ def stores_padded_rows_at_slot_0(call, right):
 @wrong("store")
 def rounds_twice(call, right):
     right(replace(call, values=call.values.bfloat16(), rope=None if call.rope is None else call.rope.bfloat16()))
+
+
+def changed(call, step, **changes):
+    """The call with other settings in its norm or rotary, if it has one."""
+    if getattr(call, step) is None:
+        return call
+    other = copy.copy(getattr(call, step))
+    vars(other).update(changes)
+    return replace(call, **{step: other})
+
+
+@wrong("store")
+def rounds_between_the_steps_and_the_store(call, right):
+    rows = call.values if call.rope is None else torch.cat([call.values, call.rope], 1)
+    rows = so.transform(rows, norm=call.norm, rotary=call.rotary, hadamard=call.hadamard, backend="torch")
+    right(replace(call, values=rows, rope=None, norm=None, rotary=None, hadamard=False))
+
+
+@wrong("store")
+def takes_every_pair_as_interleaved(call, right):
+    right(changed(call, "rotary", interleaved=True))
+
+
+@wrong("quantize_query")
+def leaves_out_the_hadamard_factor(call, right):
+    right(call)
+    call.out_weights *= 2 if call.hadamard else 1
+
+
+@wrong("quantize_query")
+def turns_the_last_channels(call, right):
+    right(changed(call, "rotary", offset=None))
+
+
+@wrong("transform")
+def never_turns_back(call, right):
+    right(changed(call, "rotary", inverse=False))
+
+
+@wrong("transform")
+def has_its_own_eps(call, right):
+    right(changed(call, "norm", eps=1e-6))
+
+
+@wrong("transform")
+def wraps_int64_positions(call, right):
+    right(changed(call, "rotary", positions=call.rotary and call.rotary.positions.int()))
+
+
+@wrong("transform")
+def rounds_after_the_norm(call, right):
+    right(replace(call, x=so.transform(call.x, norm=call.norm, backend="torch"), norm=None))
 
 
 @wrong("gather")

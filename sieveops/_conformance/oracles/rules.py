@@ -56,6 +56,17 @@ def within(got: Tensor, want: Tensor, bound: Tensor, name: str) -> float:
     return worst(shares)
 
 
+def between(got: Tensor, *ends: Tensor, name: str) -> None:
+    """Each value lies in the span of its `ends`."""
+    got, (low, high) = _widened(got), torch.stack(list(map(_widened, ends))).aminmax(dim=0)
+    refuse(~((low <= got) & (got <= high)), name, got, (low + high) / 2, bound=(high - low) / 2)
+
+
+def magnitudes_between(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest magnitude of a number in each span."""
+    return low.maximum(-high).clamp(min=0), high.maximum(-low)
+
+
 def worst(shares: Tensor) -> float:
     return float(shares.nan_to_num(0, 0).max()) if shares.numel() else 0.0
 

@@ -122,17 +122,36 @@ def write_rows(cache: PagedCache, rows: Tensor, slots: Tensor, *, power_of_two: 
         parts.rope.write(slots, rope)
     if parts.padding is not None:
         parts.padding[slots // cache.page_size, slots % cache.page_size] = 0
-    if cache.format == "fp8":
-        values = quantize(values, cache.planes[1].double().view(1), E4M3)
-    elif parts.scales:
-        num_groups = 1 if cache.format == "fp8_index_ue8m0" else parts.scales.count
-        groups = values.unflatten(1, (num_groups, parts.values.count // num_groups))
-        scales = scale_of(groups, parts.values.dtype, parts.scales.dtype)
-        if not power_of_two and parts.values.dtype == E4M3 and parts.scales.dtype == torch.float32:
-            scales = (groups.abs().amax(-1, keepdim=True) / 448).float().double()
-        values = quantize(groups, scales.where(scales > 0, 1), parts.values.dtype).flatten(1)
-        parts.scales.write(slots, scales[..., 0].expand(len(slots), parts.scales.count))
+    if parts.scales:
+        scales = scales_for(cache, values, power_of_two=power_of_two)
+        divisors = scales.where(scales > 0, 1).repeat_interleave(parts.values.count // parts.scales.count, 1)
+        values = quantize(values, divisors, parts.values.dtype)
+        if cache.format != "fp8":
+            parts.scales.write(slots, scales)
     parts.values.write(slots, values)
+
+
+def copy_rows(cache: PagedCache, source: PagedCache, slots: Tensor) -> None:
+    """Copies the values, scales and rope at `slots` from a cache of the same shape."""
+    slots = slots[(slots >= 0) & (slots < cache.num_slots)].long()
+    place = slots // cache.page_size, slots % cache.page_size
+    for name in ("values", "rope") if cache.format == "fp8" else ("values", "rope", "scales"):
+        if part := getattr(parts_of(cache), name):
+            part.view[place] = getattr(parts_of(source), name).view[place]
+
+
+def scales_for(cache: PagedCache, values: Tensor, *, power_of_two: bool = True) -> Tensor:
+    """The scales `[N, scales a token]` under which the cache holds the scaled part of N rows."""
+    parts = parts_of(cache)
+    assert parts.scales is not None
+    if cache.format == "fp8":
+        return cache.planes[1].double().view(1, 1).expand(len(values), 1)
+    num_groups = 1 if cache.format == "fp8_index_ue8m0" else parts.scales.count
+    groups = values.unflatten(1, (num_groups, parts.values.count // num_groups))
+    scales = scale_of(groups, parts.values.dtype, parts.scales.dtype)
+    if not power_of_two and parts.values.dtype == E4M3 and parts.scales.dtype == torch.float32:
+        scales = (groups.abs().amax(-1, keepdim=True) / 448).float().double()
+    return scales[..., 0].expand(len(values), parts.scales.count)
 
 
 def scale_of(groups: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype = torch.float32) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from sieveops._torch_internals import autocast_off
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
-from sieveops.backends.torch import attention, indices, logits, pools, steps, storage, topk
+from sieveops.backends.torch import attention, indices, logits, pools, steps, storage, topk, transforms
 from sieveops.dispatch import Backend, Combination, Support
 
 
@@ -21,9 +21,10 @@ def in_pytorch(run: Callable[[Any], None], *features: str) -> Serves:
 
 
 TORCH_OPS = {
-    "store": in_pytorch(storage.store, "rope"),
+    "store": in_pytorch(storage.store, "rope", "norm", "rotary", "hadamard"),
     "gather": in_pytorch(storage.gather),
-    "quantize_query": in_pytorch(storage.quantize_query),
+    "quantize_query": in_pytorch(storage.quantize_query, "rotary", "hadamard"),
+    "transform": in_pytorch(transforms.transform, "norm", "rotary", "hadamard"),
     "indexer_logits": in_pytorch(logits.indexer_logits, "out_dtype"),
     "topk": in_pytorch(topk.topk, "lengths", "column_starts", "return_scores"),
     "merge_topk": in_pytorch(topk.merge_topk),

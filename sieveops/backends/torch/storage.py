@@ -10,6 +10,7 @@ from sieveops._data.chunks import runs
 from sieveops._data.elements import QUERY_CODECS, Elements
 from sieveops._data.fields import locate_slots, read_field
 from sieveops.backends.torch import codec, limits
+from sieveops.backends.torch.transforms import transformed
 from sieveops.dispatch import GatherCall, QuantizeQueryCall, StoreCall
 
 BYTES_PER_ELEMENT = 32  # of temporaries, at most, while an element is read or written
@@ -63,7 +64,8 @@ def store(call: StoreCall, put_rows: Callable[[Tensor, Tensor, Tensor], None] = 
     cache = call.cache
     for rows in runs(len(call.slots), limits.fitting(cache.dim * BYTES_PER_ELEMENT, cache.device)):
         values = call.values[rows] if call.rope is None else torch.cat((call.values[rows], call.rope[rows]), 1)
-        values = torch.nn.functional.pad(values.float(), (0, cache.dim - values.shape[1]))
+        values = transformed(values, rows, call.norm, call.rotary, call.hadamard)
+        values = torch.nn.functional.pad(values, (0, cache.dim - values.shape[1]))
         # Dropping the skipped rows would need their count on the host. Each repeats a kept row's write instead,
         # and if none is kept, slot 0 is rewritten with its own bytes.
         slots = call.slots[rows].long()
@@ -101,6 +103,7 @@ def _encode_rows(cache: PagedCache, rows: Tensor) -> Iterator[tuple[Tensor | Non
 def quantize_query(call: QuantizeQueryCall) -> None:
     num_rows, heads, dim = call.q.shape
     for rows in runs(num_rows, limits.fitting(heads * dim * BYTES_PER_ELEMENT, call.q.device)):
-        elements, scales = codec.quantize(call.q[rows].float(), QUERY_CODECS[call.dtype], Elements.FP32)
+        q = transformed(call.q[rows], rows, None, call.rotary, call.hadamard)
+        elements, scales = codec.quantize(q, QUERY_CODECS[call.dtype], Elements.FP32)
         call.out.view(elements.dtype)[rows] = elements
         call.out_weights[rows] = call.weights[rows].float() * call.scale * scales[..., 0]
