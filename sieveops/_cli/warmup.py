@@ -121,7 +121,7 @@ class _Layer:
             yield partial(so.gather, self._cache, slots, dtype=self._dtype)
 
     def _picking(self, rows: int, batch: so.Batch) -> Iterator[partial[Any]]:
-        model, stored = self._model, self._index_cache.layout.values.dtype
+        model, stored = self._model, self._index_cache.layout.query_dtype
         q = self._floats(rows, model.index_heads, model.index_dim)
         weights = self._floats(rows, model.index_heads, dtype=torch.float32)
         if stored.itemsize == 1:

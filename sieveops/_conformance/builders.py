@@ -86,7 +86,7 @@ def scoring(
     """The arguments that both indexer ops take. By default q has the type of the cache's values."""
     built = empty_scene(t, format, lengths, **{"dim": (*FORMATS[format].dims, 128)[0], **scene})
     fill_seen(t, built, any_scales=any_scales)
-    dtype = dtype or built.cache.layout.values.dtype
+    dtype = dtype or built.cache.layout.query_dtype
     q, weights = t.normal(built.num_rows, heads, built.cache.dim), t.normal(built.num_rows, heads) + 0.3
     if dtype.itemsize == 1:
         q, weights = (q * 40).clamp(-127, 127), weights / 40

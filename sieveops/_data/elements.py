@@ -8,6 +8,7 @@ import torch
 E4M3 = torch.float8_e4m3fn
 BYTE = torch.uint8
 AMAX_FLOOR = 1e-4
+MX_GROUP = 32  # values under one scale in the MX codecs
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Codecs:
     FP8_FIXED = Codec(Elements.E4M3, "fixed")
     FP8_POW2 = Codec(Elements.E4M3, "pow2")
     INT8_ABSMAX = Codec(Elements.INT8, "absmax")
+    MXFP4 = Codec(Elements.E2M1, "pow2", 6 * 2.0**-126)
+    NVFP4 = Codec(Elements.E2M1, "absmax", 6 * 2.0**-9)
 
 
 QUERY_CODECS = {codec.element.dtype: codec for codec in (Codecs.FP8_POW2, Codecs.INT8_ABSMAX)}

@@ -92,6 +92,9 @@ FORMATS: dict[str, Format] = {
     ),
     "fp8_index_split": Format("index", (128, 64, 32), lambda dim: _index_split(Codecs.FP8_POW2, Elements.FP32, dim)),
     "int8_index_split": _of_one_width("index", _index_split(Codecs.INT8_ABSMAX, Elements.FP16, 128)),
+    "fp8_ds_v41": _of_one_width("kv", _scaled(_bytes(528), Codecs.FP8_POW2, 512, Field(Elements.UE8M0, 16, 512))),
+    "fp4_ds_v41": _of_one_width("kv", _scaled(_bytes(288), Codecs.NVFP4, 512, Field(Elements.E4M3, 32, 256))),
+    "fp4_index": _of_one_width("index", _scaled(_bytes(64, 4), Codecs.MXFP4, 128, Field(Elements.UE8M0, 4, section=1))),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from sieveops._data.elements import Codec, Element
+from sieveops._data.elements import E4M3, Codec, Element
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,11 @@ class Layout:
     def elements(self) -> frozenset[str]:
         """The names of all that a reader must decode."""
         return frozenset(field.element.name for field in (self.values, self.rope, self.scales) if field)
+
+    @property
+    def query_dtype(self) -> torch.dtype:
+        """That of the index queries that go with such keys: their own, or fp8 where PyTorch has none for them."""
+        return self.values.dtype if self.values.element.bits >= 8 else E4M3
 
     @property
     def dim(self) -> int:

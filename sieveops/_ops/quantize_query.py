@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
-from sieveops._data.elements import E4M3
+from sieveops._data.elements import E4M3, MX_GROUP
 from sieveops._data.tensors import unit_stride
 from sieveops._data.transforms import Rotary, check_hadamard, check_rotary, with_unit_strides
 from sieveops._dispatch.hardware import Hardware
@@ -26,6 +26,7 @@ class QuantizeQueryCall(Record):
     out_weights: Tensor = result()  # (weights * scale) * the row and head's scale, in fp32 and in that order
     rotary: Rotary | None = None
     hadamard: bool = False
+    fp4: bool = False
 
 
 def quantize_query(
@@ -36,14 +37,18 @@ def quantize_query(
     dtype: torch.dtype = E4M3,
     rotary: Rotary | None = None,
     hadamard: bool = False,
+    fp4: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantises `q [T, H, D]` to fp8 or int8 by the cache writers' rule, with one scale per row and head.
 
-    Returns the quantised q, and fp32 `weights [T, H]` with that scale and `scale` folded in. `rotary` and `hadamard`
-    first do to q what `transform` does, with no rounding before it is quantised.
+    Returns the quantised q, and fp32 `weights [T, H]` with that scale and `scale` folded in.
+
+    Args:
+        rotary: with `hadamard`, first does to q what `transform` does, with no rounding before it is quantised.
+        fp4: then rounds q to MXFP4, as `fp4_index` does its keys. D must be a multiple of 32.
     """
-    call = QuantizeQueryCall(q=q, weights=weights, scale=scale, dtype=dtype, rotary=rotary, hadamard=hadamard)
+    call = QuantizeQueryCall(q=q, weights=weights, scale=scale, dtype=dtype, rotary=rotary, hadamard=hadamard, fp4=fp4)
     QUANTIZE_QUERY(call, backend)
     return call.out, call.out_weights
 
@@ -61,6 +66,9 @@ class _QuantizeQuery(Op[QuantizeQueryCall]):
         if call.rotary is not None:
             call.rotary = check_rotary(call.rotary, rows, dim, call.q.device)
         call.hadamard = check_hadamard(call.hadamard, dim)
+        call.fp4 = check.flag("fp4", call.fp4)
+        if call.fp4 and dim % MX_GROUP:
+            raise ValueError(f"fp4 needs q's width to be a multiple of {MX_GROUP}, got {dim}")
         return call.q
 
     def describe(self, call: QuantizeQueryCall, hardware: Hardware) -> Combination:

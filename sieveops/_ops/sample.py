@@ -63,6 +63,4 @@ class Sample:
 
     @property
     def index_query_dtype(self) -> torch.dtype:
-        """The keys' own type, or fp8 where PyTorch has none for them."""
-        values = self.cache.layout.values
-        return values.dtype if values.element.bits >= 8 else torch.float8_e4m3fn
+        return self.cache.layout.query_dtype

@@ -222,6 +222,18 @@ def rounds_after_the_norm(call, right):
     right(replace(call, x=so.transform(call.x, norm=call.norm, backend="torch"), norm=None))
 
 
+@wrong("store")
+def drops_the_sign_of_fp4_zeros(call, right):
+    right(call)
+    if call.cache.format.startswith("fp4"):
+        call.cache.fields.values.sub_(0x80 * (call.cache.fields.values // 16 == 8).byte())
+
+
+@wrong("quantize_query")
+def skips_the_rounding_to_fp4(call, right):
+    right(replace(call, fp4=False))
+
+
 @wrong("gather")
 def wraps_int64_slots(call, right):
     right(replace(call, slots=call.slots.int()))

@@ -88,6 +88,7 @@ def test_out_is_checked_and_may_be_strided(make_calls, name):
         ("indexer_logits", {"q": torch.zeros(4, 32, 64)}, "128 wide.*got 64"),
         ("indexer_logits", {"out_dtype": torch.int32}, "out_dtype must be"),
         ("quantize_query", {"dtype": torch.float8_e5m2}, "dtype must be"),
+        ("quantize_query", {"q": torch.zeros(4, 32, 48), "fp4": True}, "multiple of 32, got 48"),
         ("sparse_attention", {"indices": None, "batch": None}, "batch must be a Batch"),
         ("sparse_attention", {"extra_indices": TABLE}, "need an extra_cache"),
         ("sparse_attention", {"value_dim": 577}, "value_dim must be at most 576"),

@@ -28,16 +28,16 @@ for format in FORMATS:
 for format in KV_FORMATS:
     cases.add(f"format/{format}/decode", QUICK, attention, format=format, **_DECODE)
     cases.add(f"format/{format}/slots", FULL, attention, format=format, slots=True, pattern="holes", **_DECODE)
-    if "8" in format and format != "fp8_ds_v4":
+    if "8" in format and not format.startswith("fp8_ds_v4"):
         cases.add(f"format/{format}/any_scales", QUICK, attention, format=format, any_scales=True, **_DECODE)
     if FORMATS[format].layout(576).dim == 576:
         cases.add(f"rope_apart/{format}", QUICK, attention, format=format, rope=64, **_DECODE)
     if len(FORMATS[format].layout(576).widths) > 1:
         size = SMALL if format == "fp8_ds_mla" else FULL
         cases.add(f"rope_free/{format}", size, attention, format=format, width=512, rope=0)
-for format in (*_FAST_FORMATS, "bf16_split"):
+for format in (*_FAST_FORMATS, "bf16_split", "fp4_ds_v41"):
     for held in (each for each in HOLDINGS if can_hold(format, each)):
-        size = SMALL if (format, held) == ("bf16", "layered") else FULL if format == "bf16_split" else QUICK
+        size = SMALL if (format, held) == ("bf16", "layered") else QUICK if format in _FAST_FORMATS else FULL
         cases.add(f"held/{held}/{format}", size, attention, format=format, held=held, pattern="holes")
 for format in _FAST_FORMATS:
     for page_size in (1, 2, 7, 16, 256):
@@ -51,6 +51,8 @@ for format, dtype in (
     ("fp8_ds_mla", FP16),
     ("fp8_ds_mla", FP32),
     ("fp8_ds_v4", FP16),
+    ("fp4_ds_v41", FP16),
+    ("fp4_ds_v41", FP32),
     ("bf16", FP16),
     ("bf16", FP32),
     ("fp16", BF16),
@@ -98,6 +100,9 @@ for first, second, changes, size in (
     ("fp8_ds_v4", "fp8_ds_v4", {"lengths": (0, 0)}, QUICK),
     ("fp8_ds_v4", "bf16", {"dim": 512, "kind": "packed"}, QUICK),
     ("fp8_ds_v4", "fp8_ds_mla", {"width": 512}, FULL),
+    ("fp8_ds_v41", "fp4_ds_v41", {"ratio": 2}, SMALL),
+    ("fp8_ds_v41", "fp4_ds_v41", {"k": 512, "page_size": 32, "pattern": "holes"}, QUICK),
+    ("fp8_ds_v4", "fp8_ds_v41", {"slots": True}, FULL),
     ("fp8_ds_mla", "fp8_ds_mla", {"page_size": 16}, QUICK),
     ("fp8_ds_mla", "bf16", {"pattern": "holes"}, SMALL),
     ("bf16", "bf16", {"counts": True}, QUICK),

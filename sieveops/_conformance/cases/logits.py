@@ -58,6 +58,9 @@ for format, dtype in (
     ("fp8_index", FP16),
     ("fp8_index", FP32),
     ("fp8_index", torch.int8),
+    ("fp4_index", BF16),
+    ("fp4_index", FP16),
+    ("fp4_index", torch.int8),
     ("int8_index_split", E4M3),
     ("int8_index_split", BF16),
     ("bf16", E4M3),
@@ -198,6 +201,22 @@ def _scales_for_each_32(t: Trial) -> Call:
     scales = call["cache"].planes[0].flatten(1)[:, 64 * 128 :]
     scales -= (t.integers(0, 4, *scales.shape) * (scales != 0xFF)).to(torch.uint8)
     return call
+
+
+@cases.define("scales/fp4_14_binades_apart", QUICK)
+def _fp4_scales_far_apart(t: Trial) -> Call:
+    """As far as a kernel must keep them. The query is zero where the keys are largest, so only the rest count."""
+    call = logits(t, format="fp4_index", heads=32)
+    scales = call["cache"].planes[0].flatten(1)[:, 64 * 64 :].unflatten(1, (64, 4))
+    scales.copy_(t.ints([116, 130, 117, 123], torch.uint8).where(scales != 0xFF, scales))
+    call["q"].view(torch.uint8)[..., 32:64] = call["q"].view(torch.uint8)[..., 96:] = 0
+    return call
+
+
+for held in ("layered", "misaligned", "padded_pages"):
+    cases.add(f"held/{held}/fp4_index", QUICK, logits, format="fp4_index", held=held)
+for page_size in (1, 7):
+    cases.add(f"page_size/{page_size}/fp4_index", QUICK, logits, format="fp4_index", page_size=page_size, heads=32)
 
 
 @cases.define("nan_in_a_later_row", QUICK)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from sieveops._conformance import draw, promises
 from sieveops._conformance.buffers import copy_of
 from sieveops._conformance.builders import BF16, FLOATS, FP16, FP32
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases, label
-from sieveops._conformance.oracles.stored_bytes import parts_of
+from sieveops._conformance.oracles.stored_bytes import E2M1, parts_of
 from sieveops._conformance.scenes import (
     HOLDINGS,
     PLAIN_FORMATS,
@@ -28,8 +29,9 @@ from sieveops._data.formats import FORMATS
 from sieveops.conformance import compare, oracle
 
 store, gather, quantize = GROUPS = Cases("store"), Cases("gather"), Cases("quantize_query")
-_QUANTISED = [name for name in FORMATS if "8" in name]
+_QUANTISED = [name for name, spec in FORMATS.items() if spec.layout(128).scales]
 _FAR_SLOTS = (5, 3273604, 6547207)  # in pages of 656-byte tokens: just past 2^31 and 2^32 bytes
+_KNOWN_ROW = (6, -6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, 0.5, -3)
 
 
 def _hard_rows(t: Trial, dim: int) -> Tensor:
@@ -45,9 +47,20 @@ def _hard_rows(t: Trial, dim: int) -> Tensor:
     return torch.cat([rows * t.floats(peaks)[:, None], fp8_ties, int8_ties])
 
 
+def _hard_fp4_rows(t: Trial, dim: int) -> Tensor:
+    """The same for e2m1. Ties in the scale count too, and ties under a scale that only a true division keeps."""
+    peaks = [6 * 2.0**e * (1 + step) for e in (-126, -9, 0) for step in (-(2.0**-24), 0, 2.0**-23)]
+    peaks += [0, 1e-40, 1e-5, 6 * 1.5 * 2**-9, 6 * 1.0625, 6 * 1.1875, 6 * 448, 1e6, 1e37]
+    rows = (t.uniform(len(peaks), dim) * 2 - 1) * 0.99
+    rows[:, ::16] = t.among([1.0, -1.0], len(peaks), 1)
+    ties = t.among([0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], 8, dim) * t.among([1, -1], 8, dim)
+    ties[:, ::16] = 6
+    return torch.cat([rows * t.floats(peaks)[:, None], ties * (1 + t.arange(8)[:, None] / 8)])
+
+
 def _rounding(t: Trial, format: str) -> Call:
     cache = empty_cache(t, format, 2, 16)
-    values = _hard_rows(t, cache.dim)
+    values = (_hard_fp4_rows if parts_of(cache).values.dtype == E2M1 else _hard_rows)(t, cache.dim)
     return Call(ops.store, cache=cache, values=values, slots=t.permutation(32)[: len(values)])
 
 
@@ -85,13 +98,25 @@ def _every_byte(t: Trial, format: str, dtype: torch.dtype) -> Call:
     fill(t, cache, slots)
     values, scales, *_ = parts_of(cache)
     assert scales is not None
-    codes = (t.arange(16 * values.count) % 256).view(1, 16, -1)
+    codes = (t.arange(values.view.numel()) % 256).view(1, 16, -1)
     values.view.copy_(codes.where(codes % 128 != 127, 126) if values.dtype == E4M3 else codes)
     if format != "fp8":
-        exponents = t.integers(-24, 6, 16, scales.count).double()
+        exponents = t.integers(-10 if scales.dtype == E4M3 else -24, 6, 16, scales.count).double()
         odd = 1 if scales.dtype == torch.uint8 else t.among([0, 1, 1.37, 1.999], 16, scales.count)
         scales.write(slots, exponents.exp2().float() * odd)
     return Call(ops.gather, cache=cache, slots=slots, dtype=dtype)
+
+
+def _by_heart(t: Trial, format: str, first_scale: int, expected: tuple[str, ...]) -> None:
+    """`expected` holds the first bytes of the values and of the scales, of a row, of 1.25 times it, and of zeros."""
+    cache = empty_cache(t, format, 3, 1)
+    row = torch.nn.functional.pad(t.floats(_KNOWN_ROW), (0, cache.dim - len(_KNOWN_ROW)))
+    values = torch.stack([row, row * 1.25, torch.zeros_like(row)]).to(BF16)
+    written = t.run(Call(ops.store, cache=cache, values=values, slots=t.arange(3)))
+    for token, known in zip(written.planes[0][:, 0], expected, strict=True):
+        for start, text in zip((0, first_scale), known.split(";"), strict=True):
+            want = t.ints(list(bytes.fromhex(text)), torch.uint8)
+            compare.exact(token[start : start + len(want)], want, f"the bytes from {start}")
 
 
 def far_cache(t: Trial) -> tuple[PagedCache, Tensor]:
@@ -147,12 +172,20 @@ for format in FORMATS:
         gather.add(f"dim/{format}/{dim}", size, build.gather, format=format, dim=dim)
 
 for format in _QUANTISED:
-    size = SMALL if format in ("fp8_ds_v4", "fp8_index", "int8_index_split") else QUICK
+    size = SMALL if format in ("fp8_ds_v4", "fp8_index", "int8_index_split", "fp4_ds_v41", "fp4_index") else QUICK
     store.add(f"rounding/{format}", size, _rounding, format=format)
     gather.add(f"every_byte/{format}/float32", size, _every_byte, format=format, dtype=FP32)
     gather.add(f"every_byte/{format}/bfloat16", QUICK, _every_byte, format=format, dtype=BF16)
 
-for format in ("fp8_ds_mla", "fp8_ds_v4", "fp8_index"):
+# What DeepSeek V4.1's reference code makes of these rows.
+for format, first_scale, expected in (
+    ("fp4_index", 64, ("f7 20 42 64 86 d1; 7f", "e6 10 22 43 85 c1; 80", "00; 01")),
+    ("fp4_ds_v41", 256, ("f7 20 42 64 86 d1; 38 01", "f7 20 42 64 86 d1; 3a 01", "00; 01 01")),
+    ("fp8_ds_v41", 512, ("7c fc 58 64; 79", "77 f7 52 5f; 7a", "00; 69")),
+):
+    store.add(f"by_heart/{format}", SMALL, _by_heart, format=format, first_scale=first_scale, expected=expected)
+
+for format in ("fp8_ds_mla", "fp8_ds_v4", "fp8_index", "fp4_index"):
     for page_size in (1, 2, 7, 256):
         store.add(f"page_size/{format}/{page_size}", QUICK, build.store, format=format, page_size=page_size)
         gather.add(f"page_size/{format}/{page_size}", QUICK, build.gather, format=format, page_size=page_size)
@@ -179,6 +212,27 @@ def _query_rounding(t: Trial, dtype: torch.dtype) -> Call:
     return Call(ops.quantize_query, q=q, weights=t.normal(*q.shape[:2]), dtype=dtype)
 
 
+def _fp4_query(t: Trial, **params: Any) -> Call:
+    return build.quantize_query(t, **params).but(fp4=True)
+
+
+@quantize.define("fp4/rounding", SMALL)
+def _fp4_query_rounding(t: Trial) -> Call:
+    q = _hard_fp4_rows(t, 128)[None]
+    return Call(ops.quantize_query, q=q, weights=t.normal(*q.shape[:2]), fp4=True)
+
+
+@quantize.define("fp4/by_heart", SMALL)
+def _fp4_query_by_heart(t: Trial) -> None:
+    q = torch.nn.functional.pad(t.floats([[_KNOWN_ROW]]), (0, 128 - len(_KNOWN_ROW)))
+    codes, weights = t.run(Call(ops.quantize_query, q=q, weights=t.floats([[1]]), fp4=True))
+    compare.exact(codes.float()[0, 0, :12] * weights[0], t.floats([6, -6, 0, 1, 1, 2, 2, 4, 4, 0, 0.5, -3]), "q")
+
+
+quantize.add("fp4/bfloat16", SMALL, _fp4_query, heads=32)
+quantize.add("fp4/int8", QUICK, _fp4_query, dtype=torch.int8, source=FP16)
+for dim in (32, 96, 576):
+    quantize.add(f"fp4/dim/{dim}", QUICK, _fp4_query, heads=5, dim=dim)
 for dtype in (E4M3, torch.int8):
     quantize.add(f"rounding/{label(dtype)}", SMALL, _query_rounding, dtype=dtype)
     for source in FLOATS:

@@ -86,10 +86,10 @@ def _store(t: Trial, steps: Steps, **params: Any) -> Call:
     return call.but(**steps.arguments(t, len(call["slots"]), params.get("width") or call["cache"].dim))
 
 
-def _query(t: Trial, steps: Steps, **params: Any) -> Call:
+def _query(t: Trial, steps: Steps, fp4: bool = False, **params: Any) -> Call:
     call = build.quantize_query(t, **params)
     arguments = steps.arguments(t, len(call["q"]), call["q"].shape[2])
-    return call.but(rotary=arguments["rotary"], hadamard=steps.hadamard)
+    return call.but(rotary=arguments["rotary"], hadamard=steps.hadamard, fp4=fp4)
 
 
 def _in_place(t: Trial, shape: tuple[int, ...], steps: Steps, style: str = "plain") -> None:
@@ -162,6 +162,10 @@ for name, steps in _INDEX_KEYS.items():
     quantize.add(f"many_rows/{name}", QUICK, _query, gpus=1, steps=steps, rows=600, heads=61)
 store.add("model/deepseek_v32_row", SMALL, _store, steps=_LATENT_ROW, rope=64)
 store.add("model/deepseek_v4_row", SMALL, _store, steps=_V4_ROW, format="fp8_ds_v4")
+store.add("model/deepseek_v41_key", SMALL, _store, steps=_V4_ROW, format="fp4_index")
+quantize.add("model/deepseek_v41", SMALL, _query, steps=_V4_ROW, heads=32, fp4=True)
+quantize.add("model/deepseek_v41/hadamard", QUICK, _query, steps=_INDEX_KEYS["deepseek_v4"], fp4=True)
+quantize.add("many_rows/deepseek_v41", QUICK, _query, gpus=1, steps=_V4_ROW, rows=1100, heads=32, fp4=True)
 store.add("model/glm5next_row", QUICK, _store, steps=Steps(_RMS), format="fp8_ds_mla_nope")
 store.add("model/kimi_row", QUICK, _store, steps=Steps(_RMS, 512), rope=64)
 

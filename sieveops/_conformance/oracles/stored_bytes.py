@@ -9,6 +9,8 @@ from torch import Tensor
 from sieveops._data.cache import PagedCache
 
 E4M3 = torch.float8_e4m3fn
+E2M1 = torch.float4_e2m1fn_x2  # only a name here, as PyTorch converts nothing to it
+_E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -22,6 +24,9 @@ class Part:
     def read(self, slots: Tensor) -> Tensor:
         page_size = self.view.shape[1]
         raw = self.view[slots // page_size, slots % page_size].contiguous()
+        if self.dtype == E2M1:
+            codes = torch.stack([raw % 16, raw // 16], 2).flatten(1).long()
+            return _e2m1_values(raw.device)[codes % 8].double() * torch.where(codes < 8, 1, -1)
         typed = raw.flatten().view(self.dtype).view(len(slots), self.count)
         if self.dtype == torch.uint8:  # ue8m0, built from bits because `exp2` need not be exact
             return ((typed.long() + (1023 - 127)) << 52).view(torch.float64)
@@ -31,12 +36,21 @@ class Part:
         page_size = self.view.shape[1]
         if self.dtype == torch.uint8:
             numbers = (numbers.double().view(torch.int64) >> 52) - (1023 - 127)
-        raw = numbers.float().to(self.dtype).contiguous().flatten().view(self.view.dtype)
+        if self.dtype == E2M1:
+            codes = torch.bucketize(numbers.float().abs(), _e2m1_values(numbers.device)) + 8 * numbers.signbit()
+            raw = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+        else:
+            raw = numbers.float().to(self.dtype).contiguous().flatten().view(self.view.dtype)
         self.view[slots // page_size, slots % page_size] = raw.view(len(slots), self.view.shape[2])
 
     @property
     def count(self) -> int:
-        return self.view.shape[2] * self.view.dtype.itemsize // self.dtype.itemsize
+        num_bytes = self.view.shape[2] * self.view.dtype.itemsize
+        return 2 * num_bytes if self.dtype == E2M1 else num_bytes // self.dtype.itemsize
+
+
+def _e2m1_values(device: torch.device) -> Tensor:
+    return torch.tensor(_E2M1_VALUES, dtype=torch.float32, device=device)
 
 
 class Parts(NamedTuple):
@@ -77,6 +91,15 @@ def parts_of(cache: PagedCache) -> Parts:
         dtype, scale_dtype = (E4M3, torch.float32) if name == "fp8_index_split" else (torch.int8, torch.float16)
         scales = _pages(cache, 1, scale_dtype.itemsize // cache.planes[1].dtype.itemsize)
         return Parts(Part(_pages(cache, 0, dim), dtype), Part(scales, scale_dtype))
+    if name == "fp8_ds_v41":
+        values, scales = _pages(cache, 0, 528).split([512, 16], 2)
+        return Parts(Part(values, E4M3), Part(scales, torch.uint8))
+    if name == "fp4_ds_v41":
+        values, scales = _pages(cache, 0, 288).split([256, 32], 2)
+        return Parts(Part(values, E2M1), Part(scales, E4M3))
+    if name == "fp4_index":
+        values, scales = _planar(cache, 64, 4)
+        return Parts(Part(values, E2M1), Part(scales, torch.uint8))
     raise ValueError(f"the oracle does not know the format {name!r}")
 
 
@@ -156,7 +179,14 @@ def scales_for(cache: PagedCache, values: Tensor, *, power_of_two: bool = True) 
 
 def scale_of(groups: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype = torch.float32) -> Tensor:
     """The writers' scale for each group along the last axis, as stored."""
-    amax = groups.abs().amax(-1, keepdim=True).float().clamp(min=1e-4).double()
+    amax = groups.abs().amax(-1, keepdim=True).float().double()
+    if dtype == E2M1 and scale_dtype == E4M3:
+        return (amax / torch.full_like(amax, 6)).float().clamp(2**-9, 448).to(E4M3).float().double()
+    if dtype == E2M1:
+        amax = amax.clamp(min=6 * 2.0**-126)
+        fraction, _ = torch.frexp(amax)  # as below, with 6 = 0.75 * 2^3
+        return amax / fraction / torch.where(fraction > 0.75, 4, 8)
+    amax = amax.float().clamp(min=1e-4).double()
     if dtype == torch.int8:
         return (amax / torch.full_like(amax, 127)).float().to(scale_dtype).double()
     # amax = fraction * 2^e and 448 = 0.875 * 2^9, so the scale is 2^(e - 9), or twice that above the boundary.
@@ -165,8 +195,12 @@ def scale_of(groups: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype = torc
 
 
 def quantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Divides in fp32, rounds to nearest even and clamps."""
+    """Divides in fp32, rounds to nearest even and clamps. e2m1 comes as its values in fp32."""
     quotients = (values / scales).float()
+    if dtype == E2M1:
+        ladder, magnitudes = _e2m1_values(values.device), quotients.abs().contiguous()
+        down, up = (torch.bucketize(magnitudes, (ladder[1:] + ladder[:-1]) / 2, right=side) for side in (False, True))
+        return ladder[down.where(down % 2 == 0, up)].copysign(quotients)
     if dtype == torch.int8:
         return quotients.round().clamp(-127, 127).to(dtype)
     return quotients.clamp(-448, 448).to(dtype)

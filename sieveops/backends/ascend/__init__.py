@@ -10,7 +10,7 @@ from sieveops.backends.ascend import attention, indexer, merge, support, vendor
 from sieveops.backends.ascend.chips import CHIPS, Chip
 from sieveops.backends.ascend.routes import HERE
 from sieveops.backends.table import TableBackend
-from sieveops.backends.torch import TORCH_OPS, in_pytorch, storage
+from sieveops.backends.torch import TORCH_OPS, TorchBackend, in_pytorch, storage
 from sieveops.dispatch import (
     Backend,
     Combination,
@@ -23,6 +23,7 @@ from sieveops.dispatch import (
 
 class AscendBackend(TableBackend):
     family = "ascend"
+    elements = TorchBackend.elements  # whose code reads and writes all that the vendor's ops cannot
     verification = (
         "checked against torch_npu's real schemas and wrappers with modelled kernels; "
         "never run on Ascend hardware; no speed figures"

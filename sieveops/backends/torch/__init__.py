@@ -23,7 +23,7 @@ def in_pytorch(run: Callable[[Any], None], *features: str) -> Serves:
 TORCH_OPS = {
     "store": in_pytorch(storage.store, "rope", "norm", "rotary", "hadamard"),
     "gather": in_pytorch(storage.gather),
-    "quantize_query": in_pytorch(storage.quantize_query, "rotary", "hadamard"),
+    "quantize_query": in_pytorch(storage.quantize_query, "rotary", "hadamard", "fp4"),
     "transform": in_pytorch(transforms.transform, "norm", "rotary", "hadamard"),
     "indexer_logits": in_pytorch(logits.indexer_logits, "out_dtype"),
     "topk": in_pytorch(topk.topk, "lengths", "column_starts", "return_scores"),
@@ -54,6 +54,7 @@ TORCH_OPS = {
 
 class TorchBackend(TableBackend):
     name = "torch"
+    elements = Backend.elements | {"e2m1"}
     verification = "conformance suite run on a CPU"
 
     def supports_combination(self, combination: Combination) -> Support:

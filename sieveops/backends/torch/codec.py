@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from sieveops._data.elements import E4M3, ELEMENT_OF_DTYPE, Codec, Element, Elements
+from sieveops._data.elements import E4M3, ELEMENT_OF_DTYPE, MX_GROUP, Codec, Codecs, Element, Elements
 from sieveops.backends.torch import limits
 
 _EXPONENT_ONE = 1 << 23  # the lowest bit of fp32's exponent
@@ -21,6 +21,9 @@ def decode(stored: Tensor, element: Element) -> Tensor:
     """Elements as fp32. `stored` has their dtype, or is their bytes."""
     if element is Elements.UE8M0:
         return (stored.int() * _EXPONENT_ONE).clamp_(min=_EXPONENT_ONE // 2).view(torch.float32)
+    if element is Elements.E2M1:
+        pairs = stored.int()
+        return _decode_e2m1(torch.stack((pairs & 0xF, pairs // 16), -1).flatten(-2))
     if element is Elements.E4M3 and not limits.has_every_dtype(stored.device):
         return _decode_e4m3(stored.view(torch.uint8).int())
     return stored.view(element.dtype).float()
@@ -32,15 +35,20 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def encode(values: Tensor, element: Element) -> Tensor:
-    """fp32 values rounded to the nearest even element. The 8-bit types saturate, and fp8 comes as uint8."""
+    """fp32 values rounded to the nearest even element. Those under 16 bits saturate, and floats come as bytes."""
     if element is Elements.UE8M0:
         return _biased_exponents(values).to(torch.uint8)
     if element is Elements.INT8:
         return values.round().clamp_(-element.largest, element.largest).to(torch.int8)
-    if element is not Elements.E4M3:
+    if element.bits > 8:
         return values.to(element.dtype)
     values = values.clamp(-element.largest, element.largest)
-    return values.to(E4M3).view(torch.uint8) if limits.has_every_dtype(values.device) else _encode_e4m3(values)
+    if element is Elements.E2M1:
+        codes = _codes_of(values, mantissa_bits=1, bias=1, sign=0x8)
+        return (codes[..., 0::2] + codes[..., 1::2] * 16).to(torch.uint8)
+    if limits.has_every_dtype(values.device):
+        return values.to(E4M3).view(torch.uint8)
+    return _codes_of(values, mantissa_bits=3, bias=7, sign=0x80).to(torch.uint8)
 
 
 def quantize(groups: Tensor, codec: Codec, scale: Element) -> tuple[Tensor, Tensor]:
@@ -58,6 +66,11 @@ def quantize(groups: Tensor, codec: Codec, scale: Element) -> tuple[Tensor, Tens
     return encode(groups / scales, codec.element), scales
 
 
+def rounded_to_mxfp4(values: Tensor) -> Tensor:
+    elements, scales = quantize(values.unflatten(-1, (-1, MX_GROUP)), Codecs.MXFP4, Elements.UE8M0)
+    return decode(elements, Elements.E2M1).mul_(scales).flatten(-2)
+
+
 def _biased_exponents(values: Tensor) -> Tensor:
     """The exponent fields of fp32 values, as fp32."""
     return (values.view(torch.int32) & _EXPONENT_MASK).float().mul_(1 / _EXPONENT_ONE)
@@ -70,9 +83,16 @@ def _decode_e4m3(codes: Tensor) -> Tensor:
     return torch.where(codes > 0x7F, -values, values).masked_fill_(magnitudes == 0x7F, torch.nan)
 
 
-def _encode_e4m3(values: Tensor) -> Tensor:
-    magnitudes = values.abs()
-    # Subnormals have the step of the lowest binade, and a value that rounds up to 16 steps carries into the exponent.
-    binades = (magnitudes.view(torch.int32) & _EXPONENT_MASK).view(torch.float32).clamp_(min=8 * _SUBNORMAL_STEP)
-    codes = (magnitudes / binades).mul_(8).round_() + (_biased_exponents(binades) * 8 - (_REBIAS + 8))
-    return torch.where(values.view(torch.int32) < 0, codes + 0x80, codes).to(torch.uint8)
+def _decode_e2m1(codes: Tensor) -> Tensor:
+    steps = (codes & 7).float()
+    values = torch.maximum(steps / 2, torch.maximum(steps - 2, steps * 2 - 8))  # 0, 0.5, 1, 1.5, 2, 3, 4, 6
+    return torch.where(codes > 7, -values, values)
+
+
+def _codes_of(values: Tensor, mantissa_bits: int, bias: int, sign: int) -> Tensor:
+    """The nearest even codes of a small float type, as fp32. The values must lie in its range."""
+    magnitudes, steps = values.abs(), 1 << mantissa_bits
+    # Subnormals have the step of the lowest binade, and a value that rounds up to the next carries into the exponent.
+    binades = (magnitudes.view(torch.int32) & _EXPONENT_MASK).view(torch.float32).clamp_(min=2.0 ** (1 - bias))
+    codes = (magnitudes / binades).mul_(steps).round_() + (_biased_exponents(binades) - (128 - bias)) * steps
+    return torch.where(values.view(torch.int32) < 0, codes + sign, codes)

@@ -104,6 +104,7 @@ def quantize_query(call: QuantizeQueryCall) -> None:
     num_rows, heads, dim = call.q.shape
     for rows in runs(num_rows, limits.fitting(heads * dim * BYTES_PER_ELEMENT, call.q.device)):
         q = transformed(call.q[rows], rows, None, call.rotary, call.hadamard)
+        q = codec.rounded_to_mxfp4(q) if call.fp4 else q
         elements, scales = codec.quantize(q, QUERY_CODECS[call.dtype], Elements.FP32)
         call.out.view(elements.dtype)[rows] = elements
         call.out_weights[rows] = call.weights[rows].float() * call.scale * scales[..., 0]

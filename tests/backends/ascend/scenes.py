@@ -54,5 +54,5 @@ def attention(format="bf16_split", heads=4, k=160, width=576, dtype=torch.bfloat
 
 def index_query(cache, rows, heads=8):
     """A query in the cache's element type, with its weights."""
-    q, weights, dtype = torch.randn(rows, heads, cache.dim), torch.randn(rows, heads), cache.layout.values.dtype
+    q, weights, dtype = torch.randn(rows, heads, cache.dim), torch.randn(rows, heads), cache.layout.query_dtype
     return oracle.quantize_query(q, weights, dtype=dtype) if dtype.itemsize == 1 else (q.to(dtype), weights)

@@ -18,6 +18,7 @@ features = (
     "return_lse",
     "return_max",
 )
+_SMALLEST_GROUP = 64  # its tiles were sized for no more scales a key
 
 
 def objections(combination: Combination) -> list[str]:
@@ -26,6 +27,8 @@ def objections(combination: Combination) -> list[str]:
     for cache in filter(None, (combination.cache, combination.extra_cache)):
         layout = FORMATS[cache.format].layout(cache.dim)
         reasons += tiling_objections(combination.dtype, layout, cache.alignment, combination.dim, combination.value_dim)
+        if 0 < layout.group < _SMALLEST_GROUP:
+            reasons.append(f"needs scales that cover at least {_SMALLEST_GROUP} values, got format {cache.format}")
     return list(dict.fromkeys(reasons))
 
 
