@@ -14,8 +14,10 @@ DEV := $(VENV)/.dev-installed
 unexport PYTHONDONTWRITEBYTECODE
 endif
 PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
+CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
+CUDA_SOURCES = $(shell find sieveops -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-chips test-full test-ascend test-install test-oldest-transformers lint pins clean
+.PHONY: demo test test-chips test-full test-ascend test-install test-oldest-transformers lint format pins clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -43,7 +45,12 @@ test-oldest-transformers: $(DEV)
 lint: $(DEV)
 	"$(RUN)" -m ruff check
 	"$(RUN)" -m ruff format --check
+	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES)
 	"$(RUN)" -m mypy
+
+format: $(DEV)
+	"$(RUN)" -m ruff format
+	$(CLANG_FORMAT) -i $(CUDA_SOURCES)
 
 # Rewrites the pinned choices of backend, and the tables in docs/support.md, from the backends' predicates.
 pins: $(DEV)

@@ -14,8 +14,8 @@ _logger = logging.getLogger("sieveops")
 
 def folder() -> Path:
     if chosen := os.environ.get("SIEVEOPS_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sieveops"
+        return Path(os.path.expanduser(chosen))
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "sieveops"
 
 
 def load(name: str) -> bytes | None:

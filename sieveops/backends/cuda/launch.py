@@ -11,8 +11,7 @@ from torch import Tensor
 
 from sieveops._torch_internals import current_raw_stream
 from sieveops.backends.cuda.jit import KernelSpec, cubin_for
-
-_PARAMS_PADDING = 128  # the driver reads sizeof(Params), which alignment may round up
+from sieveops.backends.cuda.params import Values
 
 
 def address(tensor: Tensor | None) -> int:
@@ -30,9 +29,20 @@ def load(spec: KernelSpec, device: int) -> "Kernel":
     return Kernel(spec, device)
 
 
+class _LaunchState:
+    """What the driver reads in a launch. It releases the GIL meanwhile, so each thread has its own."""
+
+    def __init__(self, config: Any, params_bytes: int) -> None:
+        self.config = config
+        self.configured_for: tuple[Any, ...] = ()  # setting the config's fields takes longer than comparing them
+        self.params = ctypes.create_string_buffer(params_bytes)
+        self._arguments = ctypes.c_void_p(ctypes.addressof(self.params))
+        self.arguments = ctypes.addressof(self._arguments)
+
+
 class _LaunchStates(threading.local):
     def __init__(self) -> None:
-        self.by_cluster: dict[int, tuple[Any, ...]] = {}
+        self.by_cluster: dict[int, _LaunchState] = {}
 
 
 class Kernel:
@@ -46,7 +56,7 @@ class Kernel:
         from cuda.bindings import driver
 
         self._driver, self._name, self._device = driver, spec.name, device
-        self._params = struct.Struct(spec.params)
+        self._params = struct.Struct(f"={spec.params.format}")
         self._per_thread = _LaunchStates()
         properties = torch.cuda.get_device_properties(device)
         self._bind_context()
@@ -55,16 +65,17 @@ class Kernel:
         self._lift_limits()
 
     def launch(
-        self, grid: tuple[int, int, int], threads: int, shared_bytes: int, *params: Any, cluster: int = 1
+        self, grid: tuple[int, int, int], threads: int, shared_bytes: int, params: Values, cluster: int = 1
     ) -> None:
-        """Launches with `params` as the fields of `Params`, in clusters of `cluster` blocks along x."""
+        """Launches with `params` from the spec's `Struct`, in clusters of `cluster` blocks along x."""
         state = self._per_thread.by_cluster.get(cluster) or self._new_state(cluster)
-        config, buffer, pointers = state[0], state[1], state[2]
-        self._params.pack_into(buffer, 0, *params)
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-        config.hStream = _stream(current_raw_stream(self._device))
-        (status,) = self._driver.cuLaunchKernelEx(config, self._function, pointers, 0)
+        self._params.pack_into(state.params, 0, *params)
+        config, wanted = state.config, (grid, threads, shared_bytes, current_raw_stream(self._device))
+        if wanted != state.configured_for:
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.blockDimX, config.sharedMemBytes, config.hStream = threads, shared_bytes, _stream(wanted[-1])
+            state.configured_for = wanted
+        (status,) = self._driver.cuLaunchKernelEx(config, self._function, state.arguments, 0)
         if status:
             raise RuntimeError(f"launching {self._name} on grid {grid} failed with {status.name}")
 
@@ -75,17 +86,13 @@ class Kernel:
         self._bind_context()
         return int(self._call(self._driver.cuOccupancyMaxActiveClusters, self._function, config))
 
-    def _new_state(self, cluster: int) -> tuple[Any, ...]:
-        """A launch releases the GIL while the driver reads these buffers, so each thread has its own."""
+    def _new_state(self, cluster: int) -> _LaunchState:
         self._bind_context()
         overlap = self._driver.CUlaunchAttribute()
         overlap.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         config = self._config([overlap, self._cluster_attribute(cluster)] if cluster > 1 else [overlap])
-        buffer = ctypes.create_string_buffer(self._params.size + _PARAMS_PADDING)
-        pointers = ctypes.c_void_p(ctypes.addressof(buffer))
-        state = (config, buffer, ctypes.addressof(pointers), pointers)
-        self._per_thread.by_cluster[cluster] = state
+        state = self._per_thread.by_cluster[cluster] = _LaunchState(config, self._params.size)
         return state
 
     def _config(self, attributes: list[Any]) -> Any:

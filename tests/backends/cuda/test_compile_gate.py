@@ -10,6 +10,7 @@ import pytest
 
 from sieveops.backends.cuda import BACKENDS
 from sieveops.backends.cuda.jit import KernelSpec, compile_kernel, toolchain_problem
+from sieveops.backends.cuda.params import POINTER, Struct
 
 SLOW_PATHS = ("are serialized", "'setmaxnreg' ignored")
 
@@ -19,7 +20,7 @@ def all_kernels():
     for backend in BACKENDS:
         for chip in backend.chips:
             for spec in backend.variants():
-                label = "-".join([chip, spec.name, *(str(value) for _, value in spec.defines)])
+                label = "-".join([chip, spec.name, *(str(value).removeprefix("codec::") for _, value in spec.defines)])
                 yield pytest.param(spec, chip, id=label, marks=[] if chip == backend.chips[0] else [pytest.mark.slow])
 
 
@@ -32,7 +33,7 @@ def disassemble(cubin, folder):
 
 
 def faults_of(spec, chip, folder):
-    cubin, log = compile_kernel(spec, chip)
+    cubin, log, _ = compile_kernel(spec, chip)
     spills = re.findall(r"(\d+) bytes spill stores", log)
     assert spills, f"ptxas gave no report:\n{log}"
     faults = [f"spills {count} bytes" for count in spills if int(count)]
@@ -62,6 +63,8 @@ def test_gate_catches_a_spill_and_a_missing_opcode(tmp_path):
           _Pragma("unroll") for (int i = 0; i < 96; ++i) held[i] = params.data[i];
           _Pragma("unroll") for (int i = 0; i < 96; ++i) params.data[i] = held[95 - i];
         }""")
-    spill, missing = faults_of(KernelSpec(str(source), "greedy", "P", opcodes=("HGMMA",)), "sm90", tmp_path)
+    spill, missing = faults_of(
+        KernelSpec(str(source), "greedy", Struct("Params", data=POINTER), opcodes=("HGMMA",)), "sm90", tmp_path
+    )
     assert spill.startswith("spills")
     assert missing == "lacks HGMMA"

@@ -6,7 +6,8 @@ import multiprocessing
 import pytest
 
 from sieveops.backends.cuda import jit
-from sieveops.backends.cuda.jit import CompileError, KernelSpec, cubin_for
+from sieveops.backends.cuda.jit import KernelSpec, cubin_for
+from sieveops.backends.cuda.params import POINTER, Struct
 
 SOURCE = """
 struct Params { int* out; };
@@ -23,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def spec(tmp_path, folder):
     (tmp_path / "fill.cu").write_text(SOURCE)
-    return KernelSpec(str(tmp_path / "fill.cu"), "fill", "P", (("VALUE", 1),))
+    return KernelSpec(str(tmp_path / "fill.cu"), "fill", Struct("Params", out=POINTER), (("VALUE", 1),))
 
 
 @pytest.fixture
@@ -77,6 +78,25 @@ def test_racing_processes_leave_one_whole_file(spec, folder, compilations):
     assert not compilations
 
 
-def test_format_that_differs_from_the_struct_is_refused(spec):
-    with pytest.raises(CompileError, match="Params differs"):
-        cubin_for(spec._replace(params="Pq"), "sm90")
+@pytest.mark.parametrize(("variable", "below"), [("SIEVEOPS_CACHE_DIR", "x"), ("XDG_CACHE_HOME", "x/sieveops")])
+def test_tilde_means_the_home_folder(spec, tmp_path, monkeypatch, variable, below):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SIEVEOPS_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(variable, "~/x")
+    cubin_for(spec, "sm90")
+    assert len(list((tmp_path / "home" / below).glob("*.bin"))) == 1
+    assert not (tmp_path / "~").exists()
+
+
+def test_debug_folder_gets_ptx_and_line_information_and_the_cache_does_not(spec, folder, tmp_path, monkeypatch):
+    plain = cubin_for(spec, "sm90")
+    with monkeypatch.context() as debugging:
+        debugging.setenv("SIEVEOPS_CUDA_DEBUG_DIR", str(tmp_path / "debug"))
+        cubin = cubin_for(spec, "sm90")
+    kept = {file.suffix: file.read_bytes() for file in (tmp_path / "debug").iterdir()}
+    assert kept[".cubin"] == cubin
+    assert b".debug_line" in cubin and b".debug_line" not in plain
+    assert b".loc" in kept[".ptx"] and spec.source.encode() in kept[".ptx"]
+    assert b"-DVALUE=1" in kept[".log"]
+    assert cubin_for(spec, "sm90") == plain

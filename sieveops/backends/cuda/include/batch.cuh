@@ -15,7 +15,7 @@ struct BatchView {
   int compress_ratio;  // 0 unless causal
   int limit;           // what every length is clamped to; when it is 0 no tensor may be read
   int page_size;
-  int page_shift;      // log2 of the page size, or -1
+  int page_shift;  // log2 of the page size, or -1
   int num_pages;
 };
 

@@ -1,4 +1,5 @@
 // Types and small helpers for every kernel. NVRTC has no standard headers, so none is used.
+// The other headers in this folder hold one namespace each; docs/kernels/writing.md lists them.
 #pragma once
 
 using i8 = signed char;
@@ -9,15 +10,19 @@ using i64 = long long;
 using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 constexpr u32 FULL_WARP = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LN_2 = 0.6931471805599453f;
 
 INLINE float infinity() { return __int_as_float(0x7f800000); }
+INLINE float not_a_number() { return __int_as_float(0x7fffffff); }
 
 template <class T>
-__host__ __device__ constexpr T ceil_div(T value, T divisor) { return (value + divisor - 1) / divisor; }
+__host__ __device__ constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
 
 // A kernel may start while its predecessor on the stream still runs. Every thread calls this before its first access
 // to global memory. Inputs must not be read through `__ldg` or a `__restrict__` pointer, as the compiler may hoist
@@ -27,35 +32,20 @@ INLINE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"
 // Lets the next kernel's blocks start their set-up. They still wait for all of this kernel before reading its results.
 INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// The primitives name shared memory by its 32-bit address.
 INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // The warp's index, in a form that the compiler knows to be the same in all its lanes.
 INLINE int warp_index() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 
-INLINE float bf16_to_float(u16 bits) { return __uint_as_float(static_cast<u32>(bits) << 16); }
-
-INLINE float fp16_to_float(u16 bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-// Rounds two floats to nearest even; `low` lands at the lower address.
-INLINE u32 pack_bf16(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-INLINE u32 pack_fp16(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 INLINE float fast_exp2(float value) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));
   return power;
+}
+
+INLINE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 }

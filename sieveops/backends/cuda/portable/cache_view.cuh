@@ -1,12 +1,13 @@
 // A cache of any format, as its Layout describes it.
 #pragma once
-#include "portable/elements.cuh"
+#include "portable/chunks.cuh"
 
 // `count` adjacent elements of each token. Strides are in bytes, and a field that the format lacks has count 0.
 struct FieldView {
   u8* base;
   i64 page_stride, token_stride;
-  int type, count;
+  codec::Element type;
+  int count;
 
   INLINE u8* of(uint2 place) const { return base + place.x * page_stride + place.y * token_stride; }
 };

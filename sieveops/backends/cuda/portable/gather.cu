@@ -10,7 +10,7 @@ struct Params {
   u8* out;
   i64 out_stride;  // in bytes
   i64 num_rows;
-  int type;
+  codec::Element type;
   int slots_are_int64;
   int threads_per_row;
 };
@@ -20,9 +20,9 @@ INLINE Floats read_chunk(const CacheView& cache, uint2 place, int column) {
   const FieldView& field = is_value ? cache.values : cache.rope;
   const u32 scale_bits = is_scaled ? load_element(cache.scales.of(place), cache.scales.type, column / cache.group) : 0;
   const int first = is_value ? column : column - cache.values.count;
-  Floats floats = decode(load_chunk(field.of(place), field.type, first, field.count), field.type);
+  Floats floats = codec::decode(load_chunk(field.of(place), field.type, first, field.count), field.type);
   if (is_scaled) {
-    const float scale = decode_element(scale_bits, cache.scales.type);
+    const float scale = codec::decode_element(scale_bits, cache.scales.type);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) floats.at[i] *= scale;
   }
@@ -40,5 +40,5 @@ extern "C" __global__ void gather(const __grid_constant__ Params params) {
   const i64 slot = load_slot(params.slots, params.slots_are_int64, row);
   const Floats floats = cache.holds(slot) ? read_chunk(cache, cache.place_of(slot), column) : Floats{};
   const int dim = cache.values.count + cache.rope.count;
-  store_chunk(params.out + row * params.out_stride, params.type, column, dim, encode(floats, params.type));
+  store_chunk(params.out + row * params.out_stride, params.type, column, dim, codec::encode(floats, params.type));
 }

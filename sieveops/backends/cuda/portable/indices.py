@@ -8,26 +8,44 @@ from sieveops._ops.shard_candidates import ShardCandidatesCall
 from sieveops._ops.shard_lengths import ShardLengthsCall
 from sieveops.backends.cuda.batch_view import BATCH_VIEW, batch_view
 from sieveops.backends.cuda.launch import load
+from sieveops.backends.cuda.params import I32, I64, POINTER, U32, Struct, Values
 from sieveops.backends.cuda.portable.kernel import PortableOp, launch_threads, portable_spec
 from sieveops.dispatch import LocalizeCall, ToSlotsCall, WindowIndicesCall
 
 _TILE_COLUMNS = 128  # as in row_tiles.cuh
 _LOCALIZE_THREADS = 512
-_SHARD_VIEW = "3I"
+_SHARD_VIEW = Struct("ShardView", round=U32, first=U32, interleave=U32)
 
-_TO_SLOTS = portable_spec("to_slots", BATCH_VIEW + "2P2qi")
-_WINDOW_INDICES = portable_spec("window_indices", "2P2qi")
-_LOCALIZE = portable_spec("localize", "3Pqi" + _SHARD_VIEW, THREADS=_LOCALIZE_THREADS)
-_SHARD_LENGTHS = portable_spec("shard_lengths", BATCH_VIEW + "P" + _SHARD_VIEW)
-_SHARD_CANDIDATES = portable_spec("shard_candidates", BATCH_VIEW + "3Pi" + _SHARD_VIEW)
+_TO_SLOTS = portable_spec(
+    "to_slots",
+    Struct("Params", batch=BATCH_VIEW, positions=POINTER, out=POINTER, positions_stride=I64, out_stride=I64, width=I32),
+)
+_WINDOW_INDICES = portable_spec(
+    "window_indices", Struct("Params", lengths=POINTER, out=POINTER, out_stride=I64, num_rows=I64, window=I32)
+)
+_LOCALIZE = portable_spec(
+    "localize",
+    Struct(
+        "Params", positions=POINTER, out=POINTER, counts=POINTER, positions_stride=I64, width=I32, shard=_SHARD_VIEW
+    ),
+    THREADS=_LOCALIZE_THREADS,
+)
+_SHARD_LENGTHS = portable_spec("shard_lengths", Struct("Params", batch=BATCH_VIEW, out=POINTER, shard=_SHARD_VIEW))
+_SHARD_CANDIDATES = portable_spec(
+    "shard_candidates",
+    Struct("Params", batch=BATCH_VIEW, positions=POINTER, score_bits=POINTER, out=POINTER, k=I32, shard=_SHARD_VIEW),
+)
 
 
 def _tile_threads(rows: int, width: int) -> int:
     return rows * -(-width // _TILE_COLUMNS) * 32
 
 
-def _shard_view(call: LocalizeCall | ShardLengthsCall | ShardCandidatesCall) -> tuple[int, int, int]:
-    return min(call.world_size * call.interleave, 2**31), min(call.rank * call.interleave, 2**31), call.interleave
+def _shard_view(call: LocalizeCall | ShardLengthsCall | ShardCandidatesCall) -> Values:
+    step = call.interleave
+    return _SHARD_VIEW.fill(
+        round=min(call.world_size * step, 2**31), first=min(call.rank * step, 2**31), interleave=step
+    )
 
 
 @cache
@@ -39,44 +57,59 @@ def _boundless_cache() -> PagedCache:
 def _to_slots(call: ToSlotsCall) -> None:
     positions, out = call.positions, call.out
     rows, width = out.shape
-    launch_threads(
-        _TO_SLOTS,
-        out,
-        _tile_threads(rows, width),
-        *batch_view(call.batch, call.cache, rows),
-        *(positions.data_ptr(), out.data_ptr(), positions.stride(0), out.stride(0), width),
+    params = _TO_SLOTS.params.fill(
+        batch=batch_view(call.batch, call.cache, rows),
+        positions=positions.data_ptr(),
+        out=out.data_ptr(),
+        positions_stride=positions.stride(0),
+        out_stride=out.stride(0),
+        width=width,
     )
+    launch_threads(_TO_SLOTS, out, _tile_threads(rows, width), params)
 
 
 def _window_indices(call: WindowIndicesCall) -> None:
     out = call.out
     rows, window = out.shape
-    params = (call.lengths.data_ptr(), out.data_ptr(), out.stride(0), rows, window)
-    launch_threads(_WINDOW_INDICES, out, _tile_threads(rows, window), *params)
+    params = _WINDOW_INDICES.params.fill(
+        lengths=call.lengths.data_ptr(), out=out.data_ptr(), out_stride=out.stride(0), num_rows=rows, window=window
+    )
+    launch_threads(_WINDOW_INDICES, out, _tile_threads(rows, window), params)
 
 
 def _localize(call: LocalizeCall) -> None:
     positions = call.positions
     rows, width = positions.shape
-    params = (positions.data_ptr(), call.out.data_ptr(), call.out_counts.data_ptr(), positions.stride(0), width)
-    load(_LOCALIZE, positions.get_device()).launch((rows, 1, 1), _LOCALIZE_THREADS, 0, *params, *_shard_view(call))
+    params = _LOCALIZE.params.fill(
+        positions=positions.data_ptr(),
+        out=call.out.data_ptr(),
+        counts=call.out_counts.data_ptr(),
+        positions_stride=positions.stride(0),
+        width=width,
+        shard=_shard_view(call),
+    )
+    load(_LOCALIZE, positions.get_device()).launch((rows, 1, 1), _LOCALIZE_THREADS, 0, params)
 
 
 def _shard_lengths(call: ShardLengthsCall) -> None:
     rows = call.out.shape[0]
-    params = (*batch_view(call.batch, _boundless_cache(), rows), call.out.data_ptr(), *_shard_view(call))
-    launch_threads(_SHARD_LENGTHS, call.out, _tile_threads(rows, 1), *params)
+    params = _SHARD_LENGTHS.params.fill(
+        batch=batch_view(call.batch, _boundless_cache(), rows), out=call.out.data_ptr(), shard=_shard_view(call)
+    )
+    launch_threads(_SHARD_LENGTHS, call.out, _tile_threads(rows, 1), params)
 
 
 def _shard_candidates(call: ShardCandidatesCall) -> None:
     rows, k = call.positions.shape
-    launch_threads(
-        _SHARD_CANDIDATES,
-        call.out,
-        _tile_threads(rows, k),
-        *batch_view(call.batch, _boundless_cache(), rows),
-        *(call.positions.data_ptr(), call.scores.data_ptr(), call.out.data_ptr(), k, *_shard_view(call)),
+    params = _SHARD_CANDIDATES.params.fill(
+        batch=batch_view(call.batch, _boundless_cache(), rows),
+        positions=call.positions.data_ptr(),
+        score_bits=call.scores.data_ptr(),
+        out=call.out.data_ptr(),
+        k=k,
+        shard=_shard_view(call),
     )
+    launch_threads(_SHARD_CANDIDATES, call.out, _tile_threads(rows, k), params)
 
 
 TO_SLOTS = PortableOp(_to_slots, (_TO_SLOTS,))

@@ -4,20 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sieveops._data.elements import E4M3, Elements
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
+from sieveops.backends.cuda.params import Struct, Values
 from sieveops.dispatch import Combination
-
-# As `Type` and `CHUNK` in elements.cuh.
-TYPES = {
-    dtype: code
-    for code, dtype in enumerate((torch.bfloat16, torch.float16, torch.float32, E4M3, torch.int8, Elements.UE8M0.dtype))
-}
-CHUNK = 8
 
 _THREADS = 128  # on an H100, 256 is up to 3% slower in a large merge and 512 up to 12%
 
@@ -35,13 +27,13 @@ class PortableOp:
         return self.specs
 
 
-def portable_spec(name: str, params: str, **defines: int | str) -> KernelSpec:
+def portable_spec(name: str, params: Struct, **defines: int | str) -> KernelSpec:
     return KernelSpec(f"portable/{name}.cu", name, params, tuple(defines.items()))
 
 
-def launch_threads(spec: KernelSpec, near: Tensor, count: int, *params: Any) -> None:
+def launch_threads(spec: KernelSpec, near: Tensor, count: int, params: Values) -> None:
     """Launches at least `count` threads, in whole warps, on the device of `near`."""
-    load(spec, near.get_device()).launch((-(-count // _THREADS), 1, 1), _THREADS, 0, *params)
+    load(spec, near.get_device()).launch((-(-count // _THREADS), 1, 1), _THREADS, 0, params)
 
 
 def byte_stride(tensor: Tensor, axis: int) -> int:

@@ -2,6 +2,7 @@
 //
 // A block takes one row, 2048 columns at a time. Ballots place a position within its warp, and the warps' totals meet
 // in shared memory. A decode step costs one round trip to memory and one barrier.
+#include "include/block.cuh"
 #include "portable/row_tiles.cuh"
 #include "portable/shard.cuh"
 
@@ -17,7 +18,7 @@ struct Params {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void localize(const __grid_constant__ Params params) {
-  __shared__ int totals[2][WARPS];  // passes alternate, so that one barrier a pass is enough
+  __shared__ u32 totals[2][WARPS];  // passes alternate, so that one barrier a pass is enough
   const int warp = warp_index(), lane = lane_index();
   const u32 width = params.width;
   const int* positions = params.positions + blockIdx.x * params.positions_stride;
@@ -38,11 +39,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void localize(const __grid_cons
       place[i] = warp_total + __popc(owned & ((1u << lane) - 1));
       warp_total += __popc(owned);
     }
-    if (lane == 0) totals[side][warp] = warp_total;
-    __syncthreads();
-    const int total = lane < WARPS ? totals[side][lane] : 0;
-    const int before = count + __reduce_add_sync(FULL_WARP, lane < warp ? total : 0);
-    count += __reduce_add_sync(FULL_WARP, total);
+    const block::Sums<u32> sums = block::sum_over_warps(totals[side], warp_total);
+    const int before = count + sums.before;
+    count += sums.total;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
       if (local[i] >= 0) out[before + place[i]] = local[i];

@@ -2,14 +2,14 @@
 //
 // A thread takes 8 elements of one row and head, and has the loads of PARTS_AT_ONCE parts in flight. It reads before it
 // writes, so the output may be one of the parts. Bandwidth bounds it.
-#include "portable/elements.cuh"
+#include "portable/chunks.cuh"
 
 struct Params {
   const u8* outs;
   const float* lses;
   const float* sink;  // may be null
   u8* out;
-  float* out_lse;  // contiguous
+  float* out_lse;                            // contiguous
   i64 part_stride, row_stride, head_stride;  // in bytes
   i64 out_row_stride, out_head_stride;       // in bytes
   i64 lse_part_stride, lse_row_stride;
@@ -20,8 +20,8 @@ struct Params {
 // Rows that are whole aligned chunks need no test between their loads.
 INLINE Packed load_part(const u8* row, int column, int dim) {
   if constexpr (!ALIGNED) return load_chunk(row, TYPE, column, dim);
-  const uint4* quads = reinterpret_cast<const uint4*>(row + column * size_of(TYPE));
-  const uint4 low = quads[0], high = TYPE == FP32 ? quads[1] : uint4{};
+  const uint4* quads = reinterpret_cast<const uint4*>(row + column * codec::size_of(TYPE));
+  const uint4 low = quads[0], high = TYPE == codec::FP32 ? quads[1] : uint4{};
   return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 }
 
@@ -60,7 +60,7 @@ extern "C" __global__ void merge_partials(const __grid_constant__ Params params)
     for (int i = 0; i < PARTS_AT_ONCE; ++i) {
       const bool is_present = isfinite(lse[i]);
       const float share = is_present ? expf(lse[i] - peak) : 0.0f;
-      const Floats floats = decode(is_present ? packed[i] : Packed{}, TYPE);
+      const Floats floats = codec::decode(is_present ? packed[i] : Packed{}, TYPE);
       total += share;
 #pragma unroll
       for (int j = 0; j < CHUNK; ++j) sum.at[j] += share * floats.at[j];
@@ -71,6 +71,6 @@ extern "C" __global__ void merge_partials(const __grid_constant__ Params params)
 #pragma unroll
   for (int j = 0; j < CHUNK; ++j) sum.at[j] *= factor;
   u8* out = params.out + row * params.out_row_stride + head * params.out_head_stride;
-  store_chunk(out, TYPE, column, params.dim, encode(sum, TYPE));
+  store_chunk(out, TYPE, column, params.dim, codec::encode(sum, TYPE));
   if (column == 0) params.out_lse[vector] = peak + logf(total);
 }

@@ -1,9 +1,9 @@
 // merge_topk: the best k of each row's candidates, which come in any order, in ascending position order.
 //
-// A block takes a row and keeps its scores in shared memory as ordered keys. Histograms narrow down the k-th key and, if
-// that splits a tie, the last tied position. The picks are then ranked by position, a few bits at a time, in a bitmap.
-// A few passes over the keys bound it; how the positions are spread makes no difference.
-#include "include/common.cuh"
+// A block takes a row and keeps its scores in shared memory as ordered keys. Histograms narrow down the k-th key and,
+// if that splits a tie, the last tied position. The picks are then ranked by position, a few bits at a time, in a
+// bitmap. A few passes over the keys bound it; how the positions are spread makes no difference.
+#include "include/block.cuh"
 
 constexpr int WARPS = THREADS / 32;
 constexpr int PER_THREAD = 4;
@@ -19,8 +19,8 @@ struct Params {
   int* out;
   float* out_scores;
   i64 part_stride, row_stride, score_part_stride, score_row_stride, out_stride, out_scores_stride;
-  u32 count;  // parts times width
-  u32 kept;   // how many keys fit in shared memory; a multiple of 4
+  u32 count;                                 // parts times width
+  u32 kept;                                  // how many keys fit in shared memory; a multiple of 4
   u32 width, width_multiplier, width_shift;  // index / width is index * multiplier >> shift
   u32 k;
   int in_quads;  // whether each 4 candidates are adjacent and aligned to 16 bytes
@@ -124,23 +124,11 @@ struct Row {
   }
 };
 
-struct Sums {
-  u32 before, total;
-};
-
 // Another barrier must lie between two calls.
-INLINE Sums sum_over_threads(u32 value) {
-  u32 through = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 lower = __shfl_up_sync(FULL_WARP, through, distance);
-    if (lane_index() >= distance) through += lower;
-  }
-  if (lane_index() == 31) storage().warp_totals[threadIdx.x / 32] = through;
-  __syncthreads();
-  const u32 total = lane_index() < WARPS ? storage().warp_totals[lane_index()] : 0;
-  const u32 before_warp = __reduce_add_sync(FULL_WARP, lane_index() < threadIdx.x / 32 ? total : 0);
-  return {before_warp + through - value, __reduce_add_sync(FULL_WARP, total)};
+INLINE block::Sums<u32> sum_over_threads(u32 value) {
+  const u32 through = warp::inclusive_sum(value);
+  const auto [before_warp, total] = block::sum_over_warps(storage().warp_totals, through);
+  return {before_warp + through - value, total};
 }
 
 // The values from `lowest` up are taken, `count` in all. If `ties` is not 0, only so many of those equal to it are.

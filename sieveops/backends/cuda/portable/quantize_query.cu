@@ -7,12 +7,12 @@
 struct Params {
   const u8* q;
   const u8* weights;
-  u8* out;             // contiguous
-  float* out_weights;  // contiguous
+  u8* out;                                      // contiguous
+  float* out_weights;                           // contiguous
   i64 row_stride, head_stride, weights_stride;  // in bytes
   i64 num_vectors;                              // rows times heads
   int heads, dim;
-  int type, weights_type, out_type;
+  codec::Element type, weights_type, out_type;
   int lanes_shift;  // log2 of the lanes that share a head
   float scale;
 };
@@ -24,7 +24,9 @@ extern "C" __global__ void quantize_query(const __grid_constant__ Params params)
   const i64 row = static_cast<u64>(vector) / params.heads;
   const int head = vector - row * params.heads;
   const u8* q = params.q + row * params.row_stride + head * params.head_stride;
-  const auto read = [&](int column) { return decode(load_chunk(q, params.type, column, params.dim), params.type); };
+  const auto read = [&](int column) {
+    return codec::decode(load_chunk(q, params.type, column, params.dim), params.type);
+  };
   wait_for_inputs();
   allow_next_kernel();
 
@@ -34,14 +36,15 @@ extern "C" __global__ void quantize_query(const __grid_constant__ Params params)
 #pragma unroll 1
   for (int column = first + lanes * CHUNK; column < params.dim; column += lanes * CHUNK)
     amax = fmaxf(amax, largest_magnitude(read(column)));
-  const float scale = choose_scale(amax, lanes, params.out_type, FP32);
+  const float scale = choose_scale(amax, lanes, params.out_type, codec::FP32);
   if (own_vector != vector) return;
 
-  if (first == 0) params.out_weights[vector] = decode_element(weight_bits, params.weights_type) * params.scale * scale;
+  if (first == 0)
+    params.out_weights[vector] = codec::decode_element(weight_bits, params.weights_type) * params.scale * scale;
 #pragma unroll 1
   for (int column = first; column < params.dim; column += lanes * CHUNK) {
     if (column != first) floats = read(column);
-    divide(floats, scale, params.out_type == E4M3);
-    store_elements(params.out + vector * params.dim, column, params.dim, encode(floats, params.out_type));
+    divide(floats, scale, params.out_type == codec::E4M3);
+    store_elements(params.out + vector * params.dim, column, params.dim, codec::encode(floats, params.out_type));
   }
 }

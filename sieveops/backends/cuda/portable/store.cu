@@ -13,7 +13,7 @@ struct Params {
   i64 values_stride, rope_stride;  // in bytes
   i64 num_rows;
   int values_width, rope_width;
-  int type;
+  codec::Element type;
   int slots_are_int64;
   int threads_per_row;  // a multiple of the lanes under one scale
 };
@@ -46,18 +46,18 @@ extern "C" __global__ void store(const __grid_constant__ Params params) {
   const i64 slot = load_slot(params.slots, params.slots_are_int64, row);
   const bool has_fixed_scale = cache.scales.count && !cache.write_group;
   float scale = has_fixed_scale ? *reinterpret_cast<const float*>(cache.scales.base) : 1.0f;
-  Floats floats = decode(load_input(params, row, column), params.type);
+  Floats floats = codec::decode(load_input(params, row, column), params.type);
   if (cache.write_group)
     scale = choose_scale(largest_magnitude(floats), cache.write_group / CHUNK, cache.values.type, cache.scales.type);
   if (own_row != row || !cache.holds(slot)) return;
 
   const uint2 place = cache.place_of(slot);
-  if (is_value && cache.scales.count) divide(floats, scale, cache.write_group && cache.values.type == E4M3);
+  if (is_value && cache.scales.count) divide(floats, scale, cache.write_group && cache.values.type == codec::E4M3);
   const FieldView& field = is_value ? cache.values : cache.rope;
   const int first = is_value ? column : column - cache.values.count;
-  store_chunk(field.of(place), field.type, first, field.count, encode(floats, field.type));
+  store_chunk(field.of(place), field.type, first, field.count, codec::encode(floats, field.type));
   if (is_value && cache.write_group && column % cache.group == 0) {
-    const u32 bits = encode_element(scale, cache.scales.type);
+    const u32 bits = codec::encode_element(scale, cache.scales.type);
     store_element(cache.scales.of(place), cache.scales.type, column / cache.group, bits);
   }
   if (column / CHUNK < cache.padding.count) cache.padding.of(place)[column / CHUNK] = 0;

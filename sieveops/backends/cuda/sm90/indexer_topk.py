@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
+from sieveops._data.chunks import runs
 from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda import topk
-from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
+from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm90 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
@@ -36,12 +37,13 @@ def run(call: IndexerTopkCall) -> Callable[[IndexerTopkCall], None]:
         return partial(_run_in_parts, most_rows // 16 * 16 or max(most_rows, 1), width, skipped_length)
     like = call.weights.new_empty(rows, width)
     score = logits.prepare_rows(call, like, skipped_length=skipped_length)
-    select = topk.prepare_seen(like, batch_view(call.batch, call.cache, rows), k, call.out, call.out_scores)
+    select = topk.prepare_seen(like, k, call.out, call.out_scores)
+    first_view = batch_view(call.batch, call.cache, rows)
 
     def launch(call: IndexerTopkCall) -> None:
-        scratch, addresses = call.weights.new_empty(rows, width), batch_addresses(call.batch)
-        score(call, logits.aligned_queries(call.q), addresses, scratch)
-        select(scratch, addresses, call.out, call.out_scores)
+        scratch, view = call.weights.new_empty(rows, width), with_tensors_of(call.batch, first_view)
+        score(call, logits.aligned_queries(call.q), view, scratch)
+        select(scratch, view, call.out, call.out_scores)
 
     return launch
 
@@ -50,8 +52,8 @@ def _run_in_parts(run_rows: int, width: int, skipped_length: int, call: IndexerT
     q, out, scores = logits.aligned_queries(call.q), call.out, call.out_scores
     rows = q.shape[0]
     view, scratch = batch_view(call.batch, call.cache, rows), out.new_empty((run_rows, width), dtype=torch.float32)
-    for first in range(0, rows, run_rows):
-        part, run_logits = slice(first, first + run_rows), scratch[: rows - first]
-        score = logits.prepare_rows(call, run_logits, first_row=first, skipped_length=skipped_length)
-        score(call, q, view[:4], run_logits)
-        topk.select_seen(run_logits, view, call.k, out[part], None if scores is None else scores[part], first)
+    for part in runs(rows, run_rows):
+        run_logits = scratch[: part.stop - part.start]
+        score = logits.prepare_rows(call, run_logits, first_row=part.start, skipped_length=skipped_length)
+        score(call, q, view, run_logits)
+        topk.select_seen(run_logits, view, call.k, out[part], None if scores is None else scores[part], part.start)

@@ -1,7 +1,7 @@
 // A part of a row so short that a block holds all of it. It passes through shared memory, so that loads are coalesced
 // and yet each thread ends with adjacent scores.
 #pragma once
-#include "topk/grid.cuh"
+#include "topk/histogram.cuh"
 #include "topk/scores.cuh"
 
 constexpr u32 MAX_COPIED = LAYER * CHUNKS;
@@ -48,7 +48,7 @@ struct PartCopy {
     }
   }
 
-  INLINE static void finish() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  INLINE static void finish() { copy::commit_and_wait(); }
 
   // What it reads past a short run is not used.
   INLINE void load(Run& scores) const {
@@ -64,11 +64,7 @@ struct PartCopy {
  private:
   INLINE static void copy_four(float* to, const Score* from, bool is_wanted) {
     if (sizeof(Score) == 4) {
-      asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n"
-                   "@wanted cp.async.cg.shared.global [%0], [%1], 16;\n}"
-                   :
-                   : "r"(shared_address(to)), "l"(from), "r"(static_cast<u32>(is_wanted))
-                   : "memory");
+      copy::async_if(shared_address(to), from, is_wanted);
     } else {
       FourScores four = {};
       if (is_wanted) four = *reinterpret_cast<const FourScores*>(from);

@@ -67,13 +67,13 @@ struct CutoffStorage {
   Crossing crossing;
   Cutoff cutoff;
   u32 members_found;
-  u64 counts_sent, members_sent;
+  mbarrier::Barrier counts_sent, members_sent;
 
   INLINE void prepare() {
     if (threadIdx.x < BINS) histogram[threadIdx.x] = 0;
     if (threadIdx.x == 0) {
-      barrier_init(shared_address(&counts_sent), 1);
-      barrier_init(shared_address(&members_sent), 1);
+      mbarrier::init(counts_sent, 1);
+      mbarrier::init(members_sent, 1);
     }
   }
 };
@@ -84,8 +84,9 @@ INLINE void add_to(uint4& sum, uint4 term) { sum = {sum.x + term.x, sum.y + term
 INLINE void locate_crossing(Crossing& crossing, uint4 all, uint4 earlier, u32 wanted) {
   const u32 counts[4] = {all.x, all.y, all.z, all.w}, earlier_counts[4] = {earlier.x, earlier.y, earlier.z, earlier.w};
   const u32 sum = all.x + all.y + all.z + all.w, earlier_sum = earlier.x + earlier.y + earlier.z + earlier.w;
-  const u32 total = warp_sum(sum), earlier_total = warp_sum(earlier_sum);
-  u32 above = total - warp_scan(sum), earlier_above = earlier_total - warp_scan(earlier_sum);
+  const u32 total = warp::sum(sum), earlier_total = warp::sum(earlier_sum);
+  u32 above = total - warp::inclusive_sum_predicated(sum),
+      earlier_above = earlier_total - warp::inclusive_sum_predicated(earlier_sum);
   Crossing found = {total, earlier_total};
   const bool is_here = total < wanted ? lane_index() == 0 : above < wanted && above + sum >= wanted;
 #pragma unroll
@@ -112,7 +113,7 @@ INLINE Crossing find_crossing(CutoffStorage& storage, const Team& team, const So
   for (int i = 0; i < ceil_div(MAX_TEAM, WARPS); ++i) {
     const int rank = warp + i * WARPS;
     if (team.size > 1 && rank < team.size) {
-      send(&storage.histograms[team.rank][lane], &storage.counts_sent, rank, own[lane]);
+      cluster::send(&storage.histograms[team.rank][lane], own[lane], storage.counts_sent, rank);
     }
   }
   if (warp == 0) {
@@ -120,7 +121,7 @@ INLINE Crossing find_crossing(CutoffStorage& storage, const Team& team, const So
     if (team.size == 1) {
       all = own[lane];
     } else {
-      receive(team, &storage.counts_sent, team.size * sizeof(storage.histogram));
+      receive(team, storage.counts_sent, team.size * sizeof(storage.histogram));
 #pragma unroll
       for (int first = 0; first < MAX_TEAM; first += 4) {
         if (first >= team.size) break;
@@ -150,13 +151,14 @@ INLINE Cutoff rank_members(CutoffStorage& storage, const Team& team, const Sourc
       *slot = score;
     } else {
 #pragma unroll 2
-      for (int rank = 0; rank < team.size; ++rank) send(slot, &storage.members_sent, rank, __float_as_uint(score));
+      for (int rank = 0; rank < team.size; ++rank)
+        cluster::send(slot, __float_as_uint(score), storage.members_sent, rank);
     }
   });
   if (team.size == 1) {
     __syncthreads();
   } else {
-    receive(team, &storage.members_sent, crossing.members * sizeof(float));
+    receive(team, storage.members_sent, crossing.members * sizeof(float));
   }
 
   const u32 lane = lane_index();
@@ -171,7 +173,7 @@ INLINE Cutoff rank_members(CutoffStorage& storage, const Team& team, const Sourc
       const bool is_tie = other == score, is_earlier = index < crossing.earlier_members;
       if (other > score || (is_tie && index <= pivot)) tallies += is_earlier ? 0x101 : is_tie ? 0x10001 : 1;
     }
-    tallies = warp_sum(tallies);
+    tallies = warp::sum(tallies);
     if (lane == 0 && (tallies & 0xff) == wanted - crossing.above) {
       storage.cutoff = {score, tallies >> 16 & 0xff, crossing.earlier_above + (tallies >> 8 & 0xff)};
     }
@@ -192,9 +194,9 @@ INLINE KeyRange join_ranges(CutoffStorage& storage, Team& team, KeyRange range) 
   range = over_warp(storage.warp_ranges[lane % WARPS].x, storage.warp_ranges[lane % WARPS].y);
   if (team.size == 1) return range;
   if (threadIdx.x < team.size) {
-    send(&storage.ranges[team.rank], &storage.members_sent, lane, make_uint4(range.low, range.high, 0, 0));
+    cluster::send(&storage.ranges[team.rank], make_uint4(range.low, range.high, 0, 0), storage.members_sent, lane);
   }
-  receive(team, &storage.members_sent, team.size * sizeof(uint4));
+  receive(team, storage.members_sent, team.size * sizeof(uint4));
   team.parity ^= 1;
   const uint4 other = storage.ranges[min(lane, team.size - 1)];
   return over_warp(other.x, other.y);

@@ -3,9 +3,8 @@
 // In each round a thread holds up to four chunks of 8 adjacent scores, and loads the next round's. One scan over the
 // block places them all.
 #pragma once
-#include "topk/grid.cuh"
+#include "topk/histogram.cuh"
 #include "topk/scores.cuh"
-
 
 constexpr u32 MAX_FILTERED = 1 << 30;  // so that a signed count of scores never wraps
 constexpr u32 PREFETCHED_ROUNDS = 2;
@@ -24,7 +23,9 @@ struct CandidateList {
   INLINE float score(u32 index) const { return entries[index].score; }
   INLINE int position(u32 index) const { return entries[index].position; }
   template <class Visit>
-  INLINE void for_each(Visit visit) const { for_each_score(*this, visit); }
+  INLINE void for_each(Visit visit) const {
+    for_each_score(*this, visit);
+  }
 };
 
 // A held source. A run is twice an odd number, which keeps the runs of neighbouring lanes in different banks.
@@ -60,11 +61,12 @@ struct Chunk {
   INLINE void load(const Score* source, int left) {
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
-      asm volatile("{\n.reg .pred inside;\nsetp.gt.s32 inside, %5, %6;\n"
-                   "@inside ld.global.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
-                   : "+r"(vectors[i].x), "+r"(vectors[i].y), "+r"(vectors[i].z), "+r"(vectors[i].w)
-                   : "l"(source + i * PER_VECTOR), "r"(left), "r"(i * PER_VECTOR)
-                   : "memory");
+      asm volatile(
+          "{\n.reg .pred inside;\nsetp.gt.s32 inside, %5, %6;\n"
+          "@inside ld.global.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
+          : "+r"(vectors[i].x), "+r"(vectors[i].y), "+r"(vectors[i].z), "+r"(vectors[i].w)
+          : "l"(source + i * PER_VECTOR), "r"(left), "r"(i * PER_VECTOR)
+          : "memory");
     }
   }
 
@@ -137,8 +139,7 @@ struct Filter {
   INLINE void prefetch(u32 first, u32 rounds) const {
     const u32 end = min(first + rounds * ROUND, part.end / CHUNK * CHUNK);
     if (first < end && threadIdx.x == 0) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(part.base + first),
-                   "r"((end - first) * static_cast<u32>(sizeof(Score))));
+      memory::prefetch_bulk(part.base + first, (end - first) * static_cast<u32>(sizeof(Score)));
     }
   }
 
@@ -149,10 +150,10 @@ struct Filter {
   INLINE static u32 place(uint2 (&warp_counts)[WARPS], const u32 (&masks)[CHUNKS], u32 size, u32 (&slots)[CHUNKS]) {
     // A byte for each chunk. Only the last lane's inclusive sum can overflow, and subtraction undoes that.
     const u32 counts = __popc(masks[0]) + (__popc(masks[1]) << 8) + (__popc(masks[2]) << 16) + (__popc(masks[3]) << 24);
-    const u32 lower = warp_scan(counts) - counts;
+    const u32 lower = warp::inclusive_sum_predicated(counts) - counts;
     const uint2 wide = {__byte_perm(lower, 0, 0x4140), __byte_perm(lower, 0, 0x4342)};
-    const WarpSums sums =
-        sum_over_warps(warp_counts, {wide.x + __byte_perm(counts, 0, 0x4140), wide.y + __byte_perm(counts, 0, 0x4342)});
+    const WarpSums sums = block::sum_over_warps(
+        warp_counts, {wide.x + __byte_perm(counts, 0, 0x4140), wide.y + __byte_perm(counts, 0, 0x4342)});
 #pragma unroll
     for (int i = 0; i < LAYERS; ++i) {
       const u32 before = i < 2 ? sums.before.x + wide.x : sums.before.y + wide.y;
@@ -166,7 +167,7 @@ struct Filter {
   // Returns the list's size, which is over `capacity` if it gave up. A score equal to the floor that comes after k
   // other candidates cannot be picked, so it may be left out; that keeps the list short when most scores tie.
   INLINE u32 run(FilterStorage& storage, int floor, u32 k, Candidate* list, u32 capacity) {
-    u32 size = 0, turn = 0;
+    u32 size = 0, side = 0;
     for (u32 round = first_round(); round < part.end; round += ROUND) {
       const bool keeps_ties = size < k, is_last = round + ROUND >= part.end;
       const float bound = score_of(floor - keeps_ties);
@@ -186,13 +187,13 @@ struct Filter {
           if (i == 0) masks[i] &= ~0u << (max(part.begin, index) - index);
         }
       }
-      u32 grown = place(storage.warp_counts[turn ^= 1], masks, size, slots);
+      u32 grown = place(storage.warp_counts[side ^= 1], masks, size, slots);
       if (UNLIKELY(keeps_ties && grown > (is_last ? capacity : capacity / 2))) {
 #pragma unroll
         for (int i = 0; i < LAYERS; ++i) {
           if (slots[i] >= k) masks[i] &= current[i].above(score_of(floor));
         }
-        grown = place(storage.warp_counts[turn ^= 1], masks, size, slots);
+        grown = place(storage.warp_counts[side ^= 1], masks, size, slots);
       }
       size = grown;
       if (UNLIKELY(size > capacity)) break;

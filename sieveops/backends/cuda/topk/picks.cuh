@@ -59,7 +59,7 @@ INLINE WarpSums count_picks(uint2 (&slots)[WARPS], const Source& source, const C
     above += score > cutoff.score;
     ties += score == cutoff.score;
   });
-  return sum_over_warps(slots, {warp_sum(above), warp_sum(ties)});
+  return block::sum_over_warps(slots, {warp::sum(above), warp::sum(ties)});
 }
 
 // Calls `write(slot, index, score)` for each pick.

@@ -30,7 +30,7 @@ struct Extent {
 };
 
 struct alignas(128) Storage {
-  GridStorage grid;
+  HistogramStorage one_pass;
   SampleStorage sample;
   FilterStorage filter;
   CutoffStorage cutoff;
@@ -38,19 +38,19 @@ struct alignas(128) Storage {
   Extent guess;
   alignas(128) Candidate list[1];  // as long as the launch allows; a copied part lies here too
 
-  // In a cluster, `cluster_wait()` must follow.
+  // In a cluster, `cluster::wait()` must follow.
   INLINE void prepare(const Params& params) {
-    grid.prepare();
+    one_pass.prepare();
     sample.prepare();
     cutoff.prepare();
     if (params.cluster_shift) {
-      barrier_init_fence();
-      cluster_arrive_relaxed();
+      mbarrier::fence_init();
+      cluster::arrive_relaxed();
     }
     __syncthreads();
   }
 
-  // A team that the grid serves sends none of these histograms.
+  // A team that the one-pass histogram serves sends none of these histograms.
   INLINE Staged& staged() { return reinterpret_cast<Staged&>(cutoff.histograms); }
   static_assert(sizeof(Staged) <= sizeof(CutoffStorage::histograms));
 };
@@ -64,33 +64,33 @@ INLINE Picks row_picks(const Params& params) {
   return {params.out + index * params.out_stride, scores, static_cast<u32>(params.k)};
 }
 
-// A block's team, its part of the columns that exist, and its way to the picks. A team agrees on the way.
+// A block's team, its part of the columns that exist, and its path to the picks. A team agrees on the path.
 struct Plan {
-  enum Way { IDLE, SHORT, COPY, LIST, IN_PLACE } way;
+  enum Path { IDLE, SHORT, COPY, LIST, IN_PLACE } path;
   Team team;
   Window row, part;
 
   // All threads give the same extent.
   INLINE Plan(const Params& params, Extent extent) {
     const Score* const scores = row_scores(params);
-    const i64 start = FROM_BATCH ? 0 : uniform(extent.start), first = max(start, 0ll);
-    const u32 length = max(min(start + uniform(extent.length), params.width) - first, 0ll);
+    const i64 start = FROM_BATCH ? 0 : warp::uniform(extent.start), first = max(start, 0ll);
+    const u32 length = max(min(start + warp::uniform(extent.length), params.width) - first, 0ll);
     const u32 lead = reinterpret_cast<u64>(scores + first) % 16 / sizeof(Score);
     const i64 base = first - lead, end_of_vectors = base + ceil_div(lead + length, PER_VECTOR) * PER_VECTOR;
     const bool is_ragged = base < 0 || end_of_vectors > params.width;
     row = {scores + base, lead, lead + length, static_cast<u32>(base - start), is_ragged};
 
     const int shift = length <= params.k ? 0 : min(params.cluster_shift, 32 - __clz(length - 1 >> params.part_shift));
-    team = {static_cast<int>(cluster_rank()), 1 << shift, warp_index(), 0};
+    team = {static_cast<int>(cluster::rank()), 1 << shift, warp_index(), 0};
     const u32 share = (row.end - 1 >> shift | 31) + 1;
     part = row;
     part.begin = max(row.begin, team.rank * share);
     part.end = min(row.end, (team.rank + 1) * share);
     const bool can_list = length >= LEAST_SAMPLED && params.capacity > 0 && share <= MAX_FILTERED;
-    way = team.rank >= team.size ? IDLE
-          : length <= params.k   ? SHORT
-          : !can_list            ? IN_PLACE
-          : share <= MAX_COPIED  ? COPY
-                                 : LIST;
+    path = team.rank >= team.size ? IDLE
+           : length <= params.k   ? SHORT
+           : !can_list            ? IN_PLACE
+           : share <= MAX_COPIED  ? COPY
+                                  : LIST;
   }
 };

@@ -1,11 +1,12 @@
-// The way for any row, which takes over when the grid fails: after a wrong guess, or with many scores alike.
+// The path for any row, which takes over when the one-pass histogram fails: after a wrong guess, or with many scores
+// alike.
 //
 // It lists the scores from a floor up and finds the cutoff among them in as many rounds as that takes. A floor that
 // proves too high, or so low that the list overflows, is moved once. After that the rounds run on the row itself.
 #pragma once
 #include "topk/short_rows.cuh"
 
-// How far the usual way got: the size of the list that it made, or one of these.
+// How far the usual path got: the size of the list that it made, or one of these.
 constexpr u32 NOT_LISTED = ~0u, NOT_SAMPLED = ~1u, DONE = ~2u;
 
 constexpr float WIDE_MARGIN = 7.0f, NO_MARGIN = 0.0f;
@@ -21,11 +22,11 @@ INLINE void finish(const Params& params, Storage& storage, const Team& team, con
 INLINE void select_in_rounds(const Params& params, Storage& storage, Extent extent, u32 progress) {
   Plan plan(params, extent);
   Team& team = plan.team;
-  if (plan.way == Plan::IDLE) return;
-  if (plan.way == Plan::SHORT) return write_short_row(params, storage, plan.row);
+  if (plan.path == Plan::IDLE) return;
+  if (plan.path == Plan::SHORT) return write_short_row(params, storage, plan.row);
   if (progress == NOT_SAMPLED) {
     // Each block reads the extent ahead at its own time, so the others' guesses may have been right.
-    if (!FROM_BATCH && plan.way != Plan::IN_PLACE) call_off_grid(storage.grid, team, params.k);
+    if (!FROM_BATCH && plan.path != Plan::IN_PLACE) abandon_histogram(storage.one_pass, team, params.k);
     storage.sample.prepare();
     __syncthreads();
     Sample(plan.row, params.sample_density).take(storage.sample, four_nans(), four_nans(), 0);
@@ -37,7 +38,7 @@ INLINE void select_in_rounds(const Params& params, Storage& storage, Extent exte
   for (float margin = USUAL_MARGIN;;) {
     const bool is_retry = margin != USUAL_MARGIN;
     bracket = bracket_at(storage.sample, Sample(plan.row, params.sample_density).ranks(params.k, margin));
-    if (plan.way == Plan::IN_PLACE) break;
+    if (plan.path == Plan::IN_PLACE) break;
     if (is_retry || progress >= NOT_SAMPLED) {
       Filter<CHUNKS / 2> filter(plan.part);  // a narrower one leaves registers for the rest
       filter.start();

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.batch_view import BATCH_VIEW
+from sieveops.backends.cuda.codec import constant
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import Kernel, address, load, multiprocessors
+from sieveops.backends.cuda.params import I32, I64, POINTER, FieldType, Fill, Struct, Values
 from sieveops.dispatch import Combination, TopkCall
 
 features = ("lengths", "column_starts", "return_scores")
@@ -22,19 +25,44 @@ _LEAST_PART = 2048  # a block with an SM to itself gains from a team until its p
 _COPIED_PART = 8192  # the longest that a block holds whole
 _LEAST_SAMPLED_K = 2048  # a smaller k is sampled no more densely
 
-# Takes the scores, the addresses that lead `Params`' last fields, `out` and `out_scores`.
-Launch = Callable[[Tensor, tuple[int, ...], Tensor, Tensor | None], None]
+_FIELDS: dict[str, FieldType] = {
+    "scores": POINTER,
+    "out": POINTER,
+    "out_scores": POINTER,
+    "stride": I64,
+    "out_stride": I64,
+    "out_scores_stride": I64,
+    "width": I64,
+    "k": I32,
+    "capacity": I32,
+    "cluster_shift": I32,
+    "part_shift": I32,
+    "sample_density": I32,
+    "first_row": I32,
+}
+_PARAMS = Struct("Params", **_FIELDS, lengths=POINTER, column_starts=POINTER)
+_BATCH_PARAMS = Struct("Params", **_FIELDS, batch=BATCH_VIEW)
+
+Selector = Callable[[Tensor, Values, Tensor, Tensor | None], None]  # takes logits, a `batch_view`, out and out_scores
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    shared_bytes: int
+    capacity: int
+    cluster: int
+    part: int  # the longest that is not worth splitting further
 
 
 def _spec(dtype: torch.dtype, from_batch: bool) -> KernelSpec:
     defines = (
         ("THREADS", _THREADS),
         ("STORAGE_BYTES", _STORAGE_BYTES),
-        ("SCORE_TYPE", str(dtype).removeprefix("torch.")),
+        ("SCORE_ELEMENT", constant(dtype)),
         ("SCORE_BYTES", dtype.itemsize),
         ("FROM_BATCH", from_batch),
     )
-    return KernelSpec("topk/topk.cu", "topk", "3P4q6i" + (BATCH_VIEW if from_batch else "2P"), defines)
+    return KernelSpec("topk/topk.cu", "topk", _BATCH_PARAMS if from_batch else _PARAMS, defines)
 
 
 def objections(combination: Combination) -> list[str]:
@@ -48,14 +76,20 @@ def variants() -> Iterator[KernelSpec]:
 
 @Prepared
 def run(call: TopkCall) -> Callable[[TopkCall], None]:
-    launch = _prepare(call.scores, call.k, call.out, call.out_scores, 0, ())
+    launch, fill = _prepare(call.scores, call.k, call.out, call.out_scores, 0, from_batch=False)
     return lambda call: launch(
-        call.scores, (address(call.lengths), address(call.column_starts)), call.out, call.out_scores
+        fill(
+            scores=call.scores.data_ptr(),
+            out=call.out.data_ptr(),
+            out_scores=address(call.out_scores),
+            lengths=address(call.lengths),
+            column_starts=address(call.column_starts),
+        )
     )
 
 
 def select_seen(
-    logits: Tensor, view: tuple[int, ...], k: int, out: Tensor, out_scores: Tensor | None, first_row: int = 0
+    logits: Tensor, view: Values, k: int, out: Tensor, out_scores: Tensor | None, first_row: int = 0
 ) -> None:
     """`indexer_topk`'s picks from the fp32 logits of the rows of a `batch_view` that begin at `first_row`.
 
@@ -63,43 +97,46 @@ def select_seen(
     only for `out_scores`. Unless the view's limit is k or less, the batch is read while the stream's previous kernel
     still runs: that must be the one that writes the logits, and it must wait for its inputs before it allows the next.
     """
-    _prepare(logits, k, out, out_scores, first_row, view[4:])(logits, view[:4], out, out_scores)
+    prepare_seen(logits, k, out, out_scores, first_row)(logits, view, out, out_scores)
 
 
-def prepare_seen(logits: Tensor, view: tuple[int, ...], k: int, out: Tensor, out_scores: Tensor | None) -> Launch:
-    """`select_seen` for any tensors of these shapes and strides, and any `batch_addresses`."""
-    return _prepare(logits, k, out, out_scores, 0, view[4:])
+def prepare_seen(logits: Tensor, k: int, out: Tensor, out_scores: Tensor | None, first_row: int = 0) -> Selector:
+    """`select_seen` for any tensors of these shapes and strides."""
+    launch, fill = _prepare(logits, k, out, out_scores, first_row, from_batch=True)
+    return lambda logits, view, out, out_scores: launch(
+        fill(scores=logits.data_ptr(), out=out.data_ptr(), out_scores=address(out_scores), batch=view)
+    )
 
 
 def _prepare(
-    scores: Tensor, k: int, out: Tensor, out_scores: Tensor | None, first_row: int, batch_fields: tuple[int, ...]
-) -> Launch:
+    scores: Tensor, k: int, out: Tensor, out_scores: Tensor | None, first_row: int, *, from_batch: bool
+) -> tuple[Callable[[Values], None], Fill]:
+    """The launch, and what fills its parameters given the addresses."""
     rows, width = scores.shape
-    kernel, shared_bytes, cluster, settings = _plan(
-        scores.get_device(), scores.dtype, bool(batch_fields), rows, width, k
+    kernel, shared_bytes, capacity, cluster, part = _plan(scores.get_device(), scores.dtype, from_batch, rows, width, k)
+    fill = (_BATCH_PARAMS if from_batch else _PARAMS).partial(
+        stride=scores.stride(0),
+        out_stride=out.stride(0),
+        out_scores_stride=0 if out_scores is None else out_scores.stride(0),
+        width=width,
+        k=k,
+        capacity=capacity,
+        cluster_shift=cluster.bit_length() - 1,
+        part_shift=part.bit_length() - 1,
+        sample_density=-(-(2**31) // max(k, _LEAST_SAMPLED_K)),
+        first_row=first_row,
     )
     grid = (rows * cluster, 1, 1)
-    fields = (scores.stride(0), out.stride(0), 0 if out_scores is None else out_scores.stride(0), *settings, first_row)
-
-    def launch(scores: Tensor, addresses: tuple[int, ...], out: Tensor, out_scores: Tensor | None) -> None:
-        tensors = (scores.data_ptr(), out.data_ptr(), address(out_scores))
-        kernel.launch(grid, _THREADS, shared_bytes, *tensors, *fields, *addresses, *batch_fields, cluster=cluster)
-
-    return launch
+    return lambda params: kernel.launch(grid, _THREADS, shared_bytes, params, cluster), fill
 
 
 @lru_cache(maxsize=4096)
-def _plan(
-    device: int, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int
-) -> tuple[Kernel, int, int, tuple[int, ...]]:
-    """The kernel, its shared bytes and cluster size, and the fields of `Params` from `width` on."""
+def _plan(device: int, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int) -> _Plan:
     kernel = load(_spec(dtype, from_batch), device)
     capacity = next((capacity for capacity in _CAPACITIES if 14 * k <= 5 * capacity), 0)
     shared_bytes = _STORAGE_BYTES + capacity * _CANDIDATE_BYTES
     cluster, part = _team(kernel, shared_bytes, rows, width, multiprocessors(device)) if width > k else (1, _LEAST_PART)
-    density = -(-(2**31) // max(k, _LEAST_SAMPLED_K))
-    settings = (width, k, capacity, cluster.bit_length() - 1, part.bit_length() - 1, density)
-    return kernel, shared_bytes, cluster, settings
+    return _Plan(kernel, shared_bytes, capacity, cluster, part)
 
 
 def _team(kernel: Kernel, shared_bytes: int, rows: int, width: int, sms: int) -> tuple[int, int]:

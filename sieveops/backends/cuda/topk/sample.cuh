@@ -27,11 +27,6 @@ struct Ranks {
   int low, high;
 };
 
-INLINE float reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 // Vector v lies somewhere in the v-th stretch of the row, and gives one score to each of lane v % 32's four groups.
 struct Sample {
   const FourScores* vectors;
@@ -46,7 +41,7 @@ struct Sample {
     count = length < LEAST_SAMPLED ? 0 : 32 * group_size;
     vectors = reinterpret_cast<const FourScores*>(row.base) + skipped;
     last_vector = row.end / 4 - skipped - 1;
-    stretch = (last_vector + 1) * reciprocal(32 * group_size);
+    stretch = (last_vector + 1) * fast_reciprocal(32 * group_size);
   }
 
   // The jitter keeps scores that repeat with the stretch's period from deceiving it.
@@ -73,7 +68,7 @@ struct Sample {
   }
 
   INLINE Ranks ranks(u32 k, float deviations) const {
-    const float share = fminf(k * reciprocal(length), 1.0f);
+    const float share = fminf(k * fast_reciprocal(length), 1.0f);
     const float chance = 1.0f - fast_exp2(group_size * __log2f(1.0f - share)), expected = GROUPS * chance;
     const float variance = fmaxf(expected * (1.0f - chance), 1e-3f), deviation = variance * rsqrtf(variance);
     // In a sorted row no two sampled picks share a group, so more groups hold one than chance would have it.

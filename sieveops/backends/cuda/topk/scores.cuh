@@ -1,9 +1,6 @@
-// A row's scores in global memory, of the type that SCORE_TYPE names.
+// A row's scores in global memory, in SCORE_ELEMENT.
 #pragma once
 #include "topk/picks.cuh"
-
-enum class ScoreType { float32, float16, bfloat16 };
-constexpr ScoreType TYPE = ScoreType::SCORE_TYPE;
 
 #if SCORE_BYTES == 4
 using Score = float;
@@ -26,7 +23,9 @@ INLINE FourScores four_nans() {
 constexpr u32 PER_VECTOR = 16 / sizeof(Score);
 
 INLINE float widen(float score) { return score; }
-INLINE float widen(u16 bits) { return TYPE == ScoreType::float16 ? fp16_to_float(bits) : bf16_to_float(bits); }
+INLINE float widen(u16 bits) {
+  return SCORE_ELEMENT == codec::FP16 ? codec::fp16_to_float(bits) : codec::bf16_to_float(bits);
+}
 
 // Score `index` of those packed in `words`.
 INLINE float unpack(const u32* words, int index) {
@@ -55,5 +54,7 @@ struct WindowScores {
   INLINE float score(u32 index) const { return widen(first[index]); }
   INLINE int position(u32 index) const { return first_position + index; }
   template <class Visit>
-  INLINE void for_each(Visit visit) const { for_each_score(*this, visit); }
+  INLINE void for_each(Visit visit) const {
+    for_each_score(*this, visit);
+  }
 };

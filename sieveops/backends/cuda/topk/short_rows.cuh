@@ -40,7 +40,7 @@ INLINE bool write_if_short(const Params& params, Storage& storage) {
   const Cutoff all = {-infinity()};
   const WarpSums counts = count_picks(storage.warp_seen, seen, all);
   if (counts.total.x > picks.k) return false;
-  if (cluster_rank() == 0) {
+  if (cluster::rank() == 0) {
     place_picks(seen, all, counts, write);
     picks.pad_from(counts.total.x);
   }

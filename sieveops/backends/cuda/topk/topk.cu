@@ -2,9 +2,18 @@
 //
 // A cluster takes a row and splits its true length among as many of its blocks as that is worth (plan.cuh). A sample
 // brackets the k-th best (sample.cuh). A block then holds either all of its part (copy.cuh) or, of a longer one, the
-// scores that reach the bracket (filter.cuh), and one histogram across the bracket settles the picks (grid.cuh). Rows
-// that it does not settle take more rounds (rounds.cuh). Many rows are bound by reading them once, and few by the
+// scores that reach the bracket (filter.cuh), and one histogram across the bracket settles the picks (histogram.cuh).
+// Rows that it does not settle take more rounds (rounds.cuh). Many rows are bound by reading them once, and few by the
 // latency of these steps.
+//
+// The blocks that split a row are its team. Within a block, steps are parted by `__syncthreads`. Between blocks:
+//
+//   barrier                who arrives                                    who waits
+//   the cluster's          every thread, once the barriers are set up     every thread, before its first send
+//   one_pass.counts_sent   bytes of each block's histogram; thread 0      every thread
+//   one_pass.members_sent  bytes of the others' members; thread 0         every thread
+//   cutoff.counts_sent     bytes of each block's histogram; thread 0      warp 0, each round
+//   cutoff.members_sent    bytes of all members, or ranges; thread 0      every thread, each round
 #include "topk/rounds.cuh"
 
 // The plan is made while the previous kernel still runs, from an extent that is read ahead.
@@ -17,14 +26,12 @@ INLINE Extent extent_ahead(const Params& params, Storage&) {
 
 INLINE Extent settled_extent(const Params&, Extent ahead) { return ahead; }
 #else
-// Bypasses L1, where a value that the previous kernel has yet to write would linger.
-INLINE int peek(const int* values, u32 index, int value) {
-  if (values) asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(values + index) : "memory");
-  return value;
+INLINE int load_or(const int* values, u32 index, int absent) {
+  return values ? memory::load_relaxed(values + index) : absent;
 }
 
 INLINE Extent settled_extent(const Params& params, Extent) {
-  return {peek(params.column_starts, row_index(params), 0), peek(params.lengths, row_index(params), 0x7fffffff)};
+  return {load_or(params.column_starts, row_index(params), 0), load_or(params.lengths, row_index(params), 0x7fffffff)};
 }
 
 // Only a guess, which may differ within a cluster. A wrong one leads to loads within the row, which are dropped.
@@ -35,10 +42,10 @@ INLINE Extent extent_ahead(const Params& params, Storage& storage) {
 }
 #endif
 
-// The usual way. Returns its progress.
+// The usual path. Returns its progress.
 INLINE u32 select_as_planned(const Params& params, Storage& storage, Extent guess) {
   const Plan plan(params, guess);
-  if (FROM_BATCH && plan.way == Plan::IDLE) return DONE;
+  if (FROM_BATCH && plan.path == Plan::IDLE) return DONE;
   const Sample sample(plan.row, params.sample_density);
   const FourScores *first_at = sample.find(threadIdx.x), *second_at = sample.find(threadIdx.x + THREADS);
   Ranks ranks;
@@ -58,16 +65,16 @@ INLINE u32 select_as_planned(const Params& params, Storage& storage, Extent gues
     asm volatile("" ::"r"(ranks.low), "r"(ranks.high));
     sample.take(storage.sample, first, second, 2);
     __syncthreads();
-    if (params.cluster_shift) cluster_wait();
+    if (params.cluster_shift) cluster::wait();
     return FROM_BATCH || __all_sync(FULL_WARP, extent.start == guess.start && extent.length == guess.length);
   };
   const auto select = [&](const auto& held, const Run& scores, const Bracket& bracket) {
-    const Grid grid(bracket.low, bracket.high);
-    return select_on_grid(storage.grid, storage.staged(), plan.team, held, scores, grid, row_picks(params));
+    const BinEdges edges(bracket.low, bracket.high);
+    return select_by_histogram(storage.one_pass, storage.staged(), plan.team, held, scores, edges, row_picks(params));
   };
 
   Run scores;
-  if (plan.way == Plan::COPY) {
+  if (plan.path == Plan::COPY) {
     const PartCopy copy(&storage.list->score, plan.part);
     const bool stands = take_sample([&] { copy.start(); });
     if (stands) rank_pivots(storage.sample, plan.team.warp);
@@ -77,7 +84,7 @@ INLINE u32 select_as_planned(const Params& params, Storage& storage, Extent gues
     copy.load(scores);
     return select(copy, scores, bracket_at(storage.sample, ranks)) ? DONE : NOT_LISTED;
   }
-  if (plan.way == Plan::LIST) {
+  if (plan.path == Plan::LIST) {
     Filter<CHUNKS> filter(plan.part);
     if (UNLIKELY(!take_sample([&] { filter.start(); }))) return NOT_SAMPLED;
     filter.look_ahead();
@@ -86,7 +93,7 @@ INLINE u32 select_as_planned(const Params& params, Storage& storage, Extent gues
     const Bracket bracket = bracket_at(storage.sample, ranks);
     const u32 listed = filter.run(storage.filter, bracket.floor, params.k, storage.list, params.capacity);
     const bool is_held = listed <= min(params.capacity, HeldList::MAX_SIZE);
-    if (UNLIKELY(!is_held)) storage.grid.spoil(params.k);
+    if (UNLIKELY(!is_held)) storage.one_pass.abandon(params.k);
     const HeldList list({storage.list, is_held ? listed : 0});
     list.load(scores);
     return select(list, scores, bracket) ? DONE : listed;
@@ -94,14 +101,14 @@ INLINE u32 select_as_planned(const Params& params, Storage& storage, Extent gues
   wait_for_inputs();
   allow_next_kernel();
   storage.prepare(params);
-  if (params.cluster_shift) cluster_wait();
+  if (params.cluster_shift) cluster::wait();
   return NOT_SAMPLED;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) topk(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 memory[];
   static_assert(sizeof(Storage) <= STORAGE_BYTES, "the launcher allots less than Storage");
-  Storage& storage = *static_cast<Storage*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
+  Storage& storage = *static_cast<Storage*>(__cvta_shared_to_generic(warp::uniform(shared_address(memory))));
   const Extent extent = extent_ahead(params, storage);
   const u32 progress = select_as_planned(params, storage, extent);
   if (UNLIKELY(progress != DONE)) select_in_rounds(params, storage, settled_extent(params, extent), progress);

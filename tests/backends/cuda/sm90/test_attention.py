@@ -7,7 +7,8 @@ import sieveops as so
 from sieveops.backends.cuda.launch import multiprocessors
 from sieveops.backends.cuda.sm90 import attention
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
-from sieveops.backends.cuda.sm90.attention.plan import Keys, Shape
+from sieveops.backends.cuda.sm90.attention.key_layout import KEY_LAYOUTS
+from sieveops.backends.cuda.sm90.attention.plan import Shape
 from sieveops.conformance import compare
 
 pytestmark = pytest.mark.sm90
@@ -109,7 +110,7 @@ def test_more_rows_than_blocks(attend, format, dim):
 @pytest.mark.parametrize("heads", [16, 64, 96])
 def test_rows_past_the_last_full_wave_get_a_launch_of_their_own(heads):
     rows = multiprocessors(0) + 3
-    first, last = attention.schedule(Shape(Keys("fp8_mla", True), rows, heads, 2048, 0), False)
+    first, last = attention.schedule(Shape(KEY_LAYOUTS["fp8_ds_mla", 576], rows, heads, 2048, 0), False)
     assert (first[0], last[0]) == (range(rows - 3), range(rows - 3, rows))
     lengths = torch.randint(0, SLOTS, (rows,), device="cuda")
     batch = so.Batch(lengths, torch.rand(rows, 64, device="cuda").argsort(1))

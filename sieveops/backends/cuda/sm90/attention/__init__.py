@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sieveops._data.batch import Batch
-from sieveops._data.cache import PagedCache
 from sieveops._data.checks import INT32_MAX
+from sieveops._data.key_source import KeySource
 from sieveops._dispatch.prepared import Prepared
-from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
+from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
+from sieveops.backends.cuda.params import Fill
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
-from sieveops.backends.cuda.sm90.attention.plan import ALL_KEYS, Keys, Shape
+from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM
+from sieveops.backends.cuda.sm90.attention.plan import HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
 
@@ -32,38 +32,24 @@ features = (
     "return_max",
 )
 
-_VALUE_DIM = 512
-_TAIL_DIM = 64
 _LOG2_E = math.log2(math.e)
-_KERNEL_FORMATS = {
-    "bf16": "bf16",
-    "fp16": "fp16",
-    "fp8_ds_mla": "fp8_mla",
-    "fp8_ds_mla_nope": "fp8_mla",
-    "fp8_ds_v4": "fp8_v4",
-}
-_KEYS = {
-    (name, dim): Keys(format, dim > _VALUE_DIM)
-    for name, format in _KERNEL_FORMATS.items()
-    for dim in (_VALUE_DIM, _VALUE_DIM + _TAIL_DIM)
-}
-_NO_SOURCE = (0,) * 21
+_NO_SOURCE = KEY_SOURCE.zeros
 
 
 def objections(combination: Combination) -> list[str]:
     cache, extra = combination.cache, combination.extra_cache
     assert cache is not None
-    if cache.format not in _KERNEL_FORMATS:
-        return [f"needs a cache in {', '.join(_KERNEL_FORMATS)}, got {cache.format}"]
+    keys = KEY_LAYOUTS.get((cache.format, VALUE_DIM))
+    if keys is None:
+        return [f"needs a cache in {', '.join(dict.fromkeys(name for name, _ in KEY_LAYOUTS))}, got {cache.format}"]
     reasons = []
-    dtype = torch.float16 if cache.format == "fp16" else torch.bfloat16
-    if combination.dtype != dtype:
-        reasons.append(f"needs q in {dtype} on format {cache.format}, got {combination.dtype}")
-    if (cache.format, combination.dim) not in _KEYS:
+    if combination.dtype != keys.operand.dtype:
+        reasons.append(f"needs q in {keys.operand.dtype} on format {cache.format}, got {combination.dtype}")
+    if combination.dim not in KEY_DIMS:
         reasons.append(f"needs keys 512 or 576 wide, got {combination.dim}")
-    if combination.value_dim != _VALUE_DIM:
-        reasons.append(f"needs value_dim {_VALUE_DIM}, got {combination.value_dim}")
-    if extra and _KERNEL_FORMATS.get(extra.format) != _KERNEL_FORMATS[cache.format]:
+    if combination.value_dim != VALUE_DIM:
+        reasons.append(f"needs value_dim {VALUE_DIM}, got {combination.value_dim}")
+    if extra and KEY_LAYOUTS.get((extra.format, VALUE_DIM)) != keys:
         reasons.append(f"needs extra_cache in the cache's format, {cache.format}, got {extra.format}")
     if (alignment := min(cache.alignment, (extra or cache).alignment)) < 16:
         reasons.append(f"needs cache rows aligned to 16 bytes, got {alignment}")
@@ -71,32 +57,39 @@ def objections(combination: Combination) -> list[str]:
 
 
 def variants() -> Iterator[KernelSpec]:
-    return (spec for keys in ALL_KEYS for design in (few_heads, many_heads) for spec in design.variants(keys))
+    layouts = dict.fromkeys(KEY_LAYOUTS.values())
+    return (spec for keys in layouts for design in (few_heads, many_heads) for spec in design.variants(keys))
 
 
 @Prepared
 def run(call: SparseAttentionCall) -> Callable[[SparseAttentionCall], None]:
     q, rope, out = call.q, call.q_rope, call.out
-    if _needs_copy(q) or _needs_copy(out) or (rope is not None and (rope.shape[2] != _TAIL_DIM or _needs_copy(rope))):
+    if _needs_copy(q) or _needs_copy(out) or (rope is not None and (rope.shape[2] != TAIL_DIM or _needs_copy(rope))):
         return _run_on_copies
     rows, heads, dim = q.shape
-    tail_offset = 2 * (dim - _TAIL_DIM)
-    q_strides, tail_strides, out_strides = (tensor.stride()[:2] for tensor in (q, q if rope is None else rope, out))
-    main = _source_shape(call.cache, call.indices, call.batch, rows)
-    extra = None
-    if call.extra_cache is not None:
-        extra = _source_shape(call.extra_cache, call.extra_indices, call.extra_batch, rows)
-    keys = _KEYS[call.cache.format, dim if rope is None else dim + _TAIL_DIM]
-    columns = main.width + (extra.width if extra else 0)
-    scalars, device = (call.scale * _LOG2_E, 2 if extra else 1, heads), q.get_device()
+    tail_offset, device = 2 * (dim - TAIL_DIM), q.get_device()
+    fill_q, fill_tail, fill_out = (
+        HEAD_ROWS.partial(row_stride=each.stride(0), head_stride=each.stride(1))
+        for each in (q, q if rope is None else rope, out)
+    )
+    fill_sources = [_prepare_source(source, rows) for source in call.sources]
+    columns = sum(map(_most_keys, call.sources))
+    shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, device)
     launches = [
         (
             load(plan.spec, device),
-            ((plan.blocks, 1, 1), plan.threads, plan.shared_bytes),
-            (*scalars, plan.head_groups, plan.splits, part.start * plan.head_groups, part.stop * plan.head_groups),
-            plan.splits,
+            plan,
+            PARAMS.partial(
+                scale_log2=call.scale * _LOG2_E,
+                num_sources=len(fill_sources),
+                heads=heads,
+                head_groups=plan.head_groups,
+                splits=plan.splits,
+                first_task=part.start * plan.head_groups,
+                end_task=part.stop * plan.head_groups,
+            ),
         )
-        for part, plan in schedule(Shape(keys, rows, heads, columns, device), call.batch_invariant)
+        for part, plan in schedule(shape, call.batch_invariant)
     ]
 
     def launch(call: SparseAttentionCall) -> None:
@@ -104,17 +97,23 @@ def run(call: SparseAttentionCall) -> Callable[[SparseAttentionCall], None]:
         tail = q + tail_offset if call.q_rope is None else call.q_rope.data_ptr()
         if (q | tail | out) & 15:
             return _run_on_copies(call)
-        second: tuple[int, ...] = _NO_SOURCE
-        if extra and call.extra_cache is not None:
-            second = extra.fields(call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch)
-        tensors = (
-            *main.fields(call.cache, call.indices, call.counts, call.batch),
-            *second,
-            *(q, *q_strides, tail, *tail_strides, out, *out_strides),
-            *(address(call.sink), address(call.out_lse), address(call.out_max)),
-        )
-        for kernel, geometry, settings, cluster in launches:
-            kernel.launch(*geometry, *tensors, *settings, cluster=cluster)
+        # `call.sources` would add a microsecond to each call.
+        sources = fill_sources[0](call.cache, call.indices, call.counts, call.batch)
+        if call.extra_cache is None:
+            sources += _NO_SOURCE
+        else:
+            sources += fill_sources[1](call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch)
+        for kernel, plan, fill in launches:
+            params = fill(
+                sources=sources,
+                q=fill_q(data=q),
+                q_tail=fill_tail(data=tail),
+                out=fill_out(data=out),
+                sink=address(call.sink),
+                lse=address(call.out_lse),
+                max=address(call.out_max),
+            )
+            kernel.launch((plan.blocks, 1, 1), plan.threads, plan.shared_bytes, params, plan.splits)
 
     return launch
 
@@ -131,26 +130,25 @@ def _run_on_copies(call: SparseAttentionCall) -> None:
     call.out.copy_(out)
 
 
-class _SourceShape(NamedTuple):
-    """The fields of a `KeySource` that are not addresses."""
-
-    batch_sizes: tuple[int, ...]
-    strides: tuple[int, int, int]
-    width: int  # the most keys that a row can take from it
-
-    def fields(
-        self, cache: PagedCache, indices: Tensor | None, counts: Tensor | None, batch: Batch | None
-    ) -> tuple[int, ...]:
-        keys = (cache.fields.values.data_ptr(), address(indices), address(counts))
-        return (*batch_addresses(batch), *self.batch_sizes, *keys, *self.strides, self.width)
+def _most_keys(source: KeySource) -> int:
+    if source.indices is not None:
+        return source.indices.shape[1]
+    assert source.batch is not None
+    return min(source.batch.length_limit(source.cache), INT32_MAX)
 
 
-def _source_shape(cache: PagedCache, indices: Tensor | None, batch: Batch | None, rows: int) -> _SourceShape:
-    values = cache.fields.values
-    page_stride, token_stride = (stride * values.element_size() for stride in values.stride()[:2])
-    if indices is None:
-        assert batch is not None
-        index_stride, width = 0, min(batch.length_limit(cache), INT32_MAX)
-    else:
-        index_stride, width = indices.stride(0), indices.shape[1]
-    return _SourceShape(batch_view(batch, cache, rows)[4:], (page_stride, token_stride, index_stride), width)
+def _prepare_source(source: KeySource, rows: int) -> Fill:
+    """What fills a `KEY_SOURCE` from the four parts of any source with these shapes and strides."""
+    values, view = source.cache.fields.values, batch_view(source.batch, source.cache, rows)
+    fill = KEY_SOURCE.partial(
+        page_stride=values.stride(0) * values.itemsize,
+        token_stride=values.stride(1) * values.itemsize,
+        index_stride=0 if source.indices is None else source.indices.stride(0),
+        width=_most_keys(source),
+    )
+    return lambda cache, indices, counts, batch: fill(
+        batch=with_tensors_of(batch, view),
+        records=cache.fields.values.data_ptr(),
+        indices=0 if indices is None else indices.data_ptr(),
+        counts=0 if counts is None else counts.data_ptr(),
+    )

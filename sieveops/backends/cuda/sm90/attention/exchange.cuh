@@ -22,20 +22,11 @@ struct Route {
 
 // How many of the first `pieces` come to this block from the others.
 INLINE u32 pieces_to_receive(u32 pieces, u32 splits) {
-  return (splits - 1) * ((pieces + splits - 1 - cluster_rank()) / splits);
-}
-
-// Stores into a block's shared memory, and counts the bytes on that block's barrier.
-INLINE void send(const void* place, float4 value, const u64& barrier, u32 rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                   address_in_block(shared_address(place), rank)),
-               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
-               "r"(address_in_block(shared_address(&barrier), rank))
-               : "memory");
+  return (splits - 1) * ((pieces + splits - 1 - cluster::rank()) / splits);
 }
 
 // What a block keeps is not counted, so the caller arrives on its own barrier afterwards.
-INLINE void send_or_keep(float4* place, float4 value, const u64& barrier, u32 owner, u32 sender) {
+INLINE void send_or_keep(float4* place, float4 value, const mbarrier::Barrier& barrier, u32 owner, u32 sender) {
   if (owner == sender) *place = value;
-  else send(place, value, barrier, owner);
+  else cluster::send(place, value, barrier, owner);
 }

@@ -6,32 +6,45 @@ from typing import NamedTuple
 from sieveops.backends.cuda.batch_view import BATCH_VIEW
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
+from sieveops.backends.cuda.params import F32, I32, I64, POINTER, U32, Array, Struct
+from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
 
 MOST_SPLITS = 16  # the largest cluster
-_PARAMS = 2 * f"{BATCH_VIEW}3P4q" + 3 * "P2q" + "3Pf4i2I"
-
-
-class Keys(NamedTuple):
-    """How keys are stored: problem.cuh's FORMAT and ROPE."""
-
-    format: str
-    rope: bool
-
-    @property
-    def quantized(self) -> bool:
-        return self.format.startswith("fp8")
-
-
-ALL_KEYS = (
-    *(Keys(format, rope) for format in ("bf16", "fp16", "fp8_mla") for rope in (True, False)),
-    Keys("fp8_v4", False),
+KEY_SOURCE = Struct(
+    "KeySource",
+    batch=BATCH_VIEW,
+    records=POINTER,
+    indices=POINTER,
+    counts=POINTER,
+    page_stride=I64,
+    token_stride=I64,
+    index_stride=I64,
+    width=I64,
+)
+HEAD_ROWS = Struct("HeadRows", data=POINTER, row_stride=I64, head_stride=I64)
+PARAMS = Struct(
+    "Params",
+    sources=Array(KEY_SOURCE, 2),
+    q=HEAD_ROWS,
+    q_tail=HEAD_ROWS,
+    out=HEAD_ROWS,
+    sink=POINTER,
+    lse=POINTER,
+    max=POINTER,
+    scale_log2=F32,
+    num_sources=I32,
+    heads=I32,
+    head_groups=I32,
+    splits=I32,
+    first_task=U32,
+    end_task=U32,
 )
 
 
 class Shape(NamedTuple):
     """All that the choice of a launch depends on. `columns` is the most keys that a row can have."""
 
-    keys: Keys
+    keys: KeyLayout
     rows: int
     heads: int
     columns: int
@@ -50,11 +63,9 @@ class Plan(NamedTuple):
     splits: int  # the size of a cluster
 
 
-def kernel_spec(design: str, keys: Keys, shared_bytes: int, opcode: str, **tuning: int) -> KernelSpec:
-    defines: dict[str, int | str] = {"FORMAT": keys.format, "ROPE": int(keys.rope), "SHARED_BYTES": shared_bytes}
-    defines.update(tuning)
-    source = f"sm90/attention/{design}/kernel.cu"
-    return KernelSpec(source, f"attention_{design}", _PARAMS, tuple(defines.items()), (opcode,))
+def kernel_spec(design: str, keys: KeyLayout, shared_bytes: int, opcode: str) -> KernelSpec:
+    defines = (*keys.defines, ("SHARED_BYTES", shared_bytes))
+    return KernelSpec(f"sm90/attention/{design}/kernel.cu", f"attention_{design}", PARAMS, defines, (opcode,))
 
 
 @cache

@@ -1,25 +1,29 @@
 // What both attention kernels are given, and which part of it a block takes.
 //
-// A cluster takes one query row and one group of heads. Its blocks deal the row's tiles of keys out in turn.
-// The variant is FORMAT and ROPE, which says whether keys have 64 more dimensions than the 512 of the values.
+// A task is one query row and one group of heads. A cluster takes a task, and its blocks deal the tiles of keys out in
+// turn. key_layout.py derives a variant's macros from the format's description:
+//
+//   KEY_DIM               512, or 576 with a rope after the values
+//   FP8_DIM               how many leading dimensions are e4m3; a token's record begins with them
+//   OPERAND, PLAIN_OFFSET the 16-bit element of the other dimensions and of the queries, and where the former lie
+//   SCALE_ELEMENT         of the scales, each of which covers SCALE_DIM dimensions
+//   SCALE_SECTION_BYTES   a token's scales after all the records of its page; if 0, they follow its e4m3 values
 #pragma once
-#include "include/async.cuh"
 #include "include/batch.cuh"
+#include "include/block.cuh"
+#include "include/cluster.cuh"
+#include "include/codec.cuh"
+#include "include/copy.cuh"
+#include "include/matrix.cuh"
+#include "include/memory.cuh"
+#include "include/registers.cuh"
 
-enum class Format { bf16, fp16, fp8_mla, fp8_v4 };
-
-constexpr Format CACHE = Format::FORMAT;
-constexpr bool QUANTIZED = CACHE == Format::fp8_mla || CACHE == Format::fp8_v4;
 constexpr int VALUE_DIM = 512;
 constexpr int TAIL_DIM = 64;  // a query's last dimensions, which may lie in a tensor of their own
-constexpr int KEY_DIM = VALUE_DIM + (ROPE ? TAIL_DIM : 0);
-
-// Where a token's parts lie in its record. V4's scales lie apart, after all the records of the page.
-constexpr int MLA_SCALES_OFFSET = 512;
-constexpr int ROPE_OFFSET = QUANTIZED ? 528 : 1024;
-constexpr int V4_FP8_DIM = 448;
-constexpr int V4_SCALE_BYTES = 8;
-constexpr int RECORD_BYTES = CACHE == Format::fp8_v4 ? 576 : ROPE_OFFSET + (ROPE ? 2 * TAIL_DIM : 0);
+constexpr bool ROPE = KEY_DIM > VALUE_DIM;
+constexpr bool QUANTIZED = FP8_DIM > 0;
+constexpr bool SCALES_APART = SCALE_SECTION_BYTES > 0;
+constexpr int RECORD_BYTES = PLAIN_OFFSET + 2 * (KEY_DIM - FP8_DIM);
 
 struct KeySource {
   BatchView batch;
@@ -27,7 +31,7 @@ struct KeySource {
   const int* indices;  // null for all that the row sees
   const int* counts;
   i64 page_stride, token_stride, index_stride;
-  i64 width;           // of the indices
+  i64 width;  // of the indices
 };
 
 struct HeadRows {
@@ -45,22 +49,13 @@ struct Params {
   float* max;
   float scale_log2;  // the softmax scale times log2(e): scores are kept in base 2
   int num_sources, heads, head_groups, splits;
-  u32 first_task, end_task;  // this launch's; a task is one group of heads of one row
+  u32 first_task, end_task;  // this launch's
 };
 
-// A place in a ring of stages, with the parity of its barriers' current phase.
-struct Ring {
-  int length;
-  int stage = 0;
-  u32 parity = 0;
+using mbarrier::PipelineState;
 
-  INLINE int previous() const { return stage ? stage - 1 : length - 1; }
-  INLINE void advance(int steps = 1) {
-    if ((stage += steps) >= length) stage -= length, parity ^= 1;
-  }
-};
-
-struct Work {
+// A block's part in a task.
+struct Task {
   int row, first_head, split;
 };
 
@@ -87,13 +82,13 @@ INLINE int position_in_column(const KeySource& source, int row, u32 column, u32 
 }
 
 // The second cache is dealt from the last block backwards, to even out the remainders.
-INLINE u32 first_tile_of(const Params& params, const Work& work, int source) {
-  return source ? params.splits - 1 - work.split : work.split;
+INLINE u32 first_tile_of(const Params& params, const Task& task, int source) {
+  return source ? params.splits - 1 - task.split : task.split;
 }
 
 template <int KEYS>
-INLINE int tiles_of(const Params& params, const Work& work, int source, u32 columns) {
-  return (ceil_div<u32>(columns, KEYS) + params.splits - 1 - first_tile_of(params, work, source)) / params.splits;
+INLINE int tiles_of(const Params& params, const Task& task, int source, u32 columns) {
+  return (ceil_div<u32>(columns, KEYS) + params.splits - 1 - first_tile_of(params, task, source)) / params.splits;
 }
 
 // Null for a key that the row does not see.
@@ -101,42 +96,29 @@ INLINE const u8* record_at(const KeySource& source, Location at) {
   return at.page < 0 ? nullptr : source.records + at.page * source.page_stride + at.offset * source.token_stride;
 }
 
-// The distance from a V4 record to its scales.
-INLINE int v4_scales_offset(const KeySource& source, Location at) {
-  return (source.batch.page_size - at.offset) * RECORD_BYTES + at.offset * V4_SCALE_BYTES;
-}
-
-INLINE float ue8m0_to_float(u32 byte) { return __uint_as_float(max(byte << 23, 1u << 22)); }
-
-// Two e4m3 bytes of `word` as a bf16 pair, 2^120 times too small: the sign and the other 7 bits just move.
-template <int LOW_BYTE, int HIGH_BYTE>
-INLINE u32 e4m3_bits_as_bf16(u32 word) {
-  constexpr u32 SIGN_EXTENDED = LOW_BYTE * 0x11 + HIGH_BYTE * 0x1100 + 0x8080;
-  u32 pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(SIGN_EXTENDED));
-  return pair * 16 & 0x87f087f0u;
+// The distance from a record to its scales, where those lie apart.
+INLINE int distance_to_scales(const KeySource& source, Location at) {
+  return (source.batch.page_size - at.offset) * RECORD_BYTES + at.offset * SCALE_SECTION_BYTES;
 }
 
 INLINE u32 pack_elements(float low, float high) {
-  return CACHE == Format::fp16 ? pack_fp16(low, high) : pack_bf16(low, high);
+  return OPERAND == codec::FP16 ? codec::pack_fp16(low, high) : codec::pack_bf16(low, high);
 }
-
-INLINE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts the chain of index, table entry and key from L2 instead of memory. L2 is coherent, so this may run before
 // the inputs are written.
 template <int HEADS, int THREADS>
-INLINE void prefetch_inputs(const Params& params, const Work& work) {
+INLINE void prefetch_inputs(const Params& params, const Task& task) {
   constexpr int INTS_PER_LINE = 32, LINES_PER_HEAD = KEY_DIM / 64;
   const KeySource& source = params.sources[0];
   const BatchView& batch = source.batch;
   const int entry = threadIdx.x * INTS_PER_LINE;
-  if (source.indices && entry < source.width) prefetch_to_l2(source.indices + work.row * source.index_stride + entry);
+  if (source.indices && entry < source.width) memory::prefetch(source.indices + task.row * source.index_stride + entry);
   if (batch.table && !batch.bounds && static_cast<i64>(entry) * batch.page_size < batch.limit) {
-    const int request = work.row / batch.rows_each;
-    prefetch_to_l2(batch.table + request * batch.table_stride + entry);
-    if (entry == 0) prefetch_to_l2(batch.lengths + (batch.compress_ratio ? request : work.row));
+    const int request = task.row / batch.rows_each;
+    memory::prefetch(batch.table + request * batch.table_stride + entry);
+    if (entry == 0) memory::prefetch(batch.lengths + (batch.compress_ratio ? request : task.row));
   }
   for (int line = threadIdx.x; line < HEADS * LINES_PER_HEAD; line += THREADS)
-    prefetch_to_l2(query_at(params, work.row, work.first_head + line / LINES_PER_HEAD, line % LINES_PER_HEAD * 64));
+    memory::prefetch(query_at(params, task.row, task.first_head + line / LINES_PER_HEAD, line % LINES_PER_HEAD * 64));
 }

@@ -7,16 +7,6 @@ struct alignas(16) HeadSummary {
   float reference, total, max;
 };
 
-INLINE float quad_max(float value) {
-  value = fmaxf(value, __shfl_xor_sync(FULL_WARP, value, 1));
-  return fmaxf(value, __shfl_xor_sync(FULL_WARP, value, 2));
-}
-
-INLINE float quad_sum(float value) {
-  value += __shfl_xor_sync(FULL_WARP, value, 1);
-  return value + __shfl_xor_sync(FULL_WARP, value, 2);
-}
-
 // The keys' share of a head's weight beside its sink. Taken from the logarithms, as the sink's own weight may overflow.
 INLINE float share_beside_sink(float sink, float reference, float total) {
   const float lead = sink * LOG2_E - reference - __log2f(total), lesser = exp2f(-fabsf(lead));
@@ -42,7 +32,7 @@ struct Softmax {
     if (!__any_sync(FULL_WARP, max[0] - reference[0] > SLACK || max[1] - reference[1] > SLACK)) return false;
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      const float raised = fmaxf(quad_max(max[head]), reference[head]);
+      const float raised = fmaxf(warp::quad_max(max[head]), reference[head]);
       factors[head] = fast_exp2(reference[head] - raised);
       total[head] *= factors[head];
       reference[head] = raised;
@@ -61,7 +51,9 @@ struct Softmax {
   }
 
   // For the whole warp.
-  INLINE HeadSummary summary(int head) const { return {reference[head], quad_sum(total[head]), quad_max(max[head])}; }
+  INLINE HeadSummary summary(int head) const {
+    return {reference[head], warp::quad_sum(total[head]), warp::quad_max(max[head])};
+  }
 };
 
 template <int N>

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from sieveops._data.elements import E4M3
 from sieveops._dispatch.prepared import Prepared
-from sieveops.backends.cuda.batch_view import batch_addresses, batch_view
+from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load, multiprocessors
+from sieveops.backends.cuda.params import Values
 from sieveops.backends.cuda.sm90.logits import shapes
 from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
 
@@ -18,7 +19,7 @@ features = ("out_dtype",)
 _FORMATS = ("fp8_index", "fp8_index_split", "fp8")
 
 ScoringCall = IndexerLogitsCall | IndexerTopkCall
-Scorer = Callable[[ScoringCall, Tensor, tuple[int, ...], Tensor], None]  # takes aligned q, `batch_addresses` and out
+Scorer = Callable[[ScoringCall, Tensor, Values, Tensor], None]  # takes aligned q, a `batch_view` and out
 
 
 def objections(combination: Combination) -> list[str]:
@@ -43,7 +44,8 @@ def variants() -> Iterator[KernelSpec]:
 @Prepared
 def run(call: IndexerLogitsCall) -> Callable[[IndexerLogitsCall], None]:
     score = prepare_rows(call, call.out, clean=call.clean)
-    return lambda call: score(call, aligned_queries(call.q), batch_addresses(call.batch), call.out)
+    view = batch_view(call.batch, call.cache, call.q.shape[0])
+    return lambda call: score(call, aligned_queries(call.q), with_tensors_of(call.batch, view), call.out)
 
 
 def aligned_queries(q: Tensor) -> Tensor:
@@ -66,28 +68,37 @@ def prepare_rows(
     plan = shapes.plan(call.batch, call.cache, heads, num_rows, range(first_row, first_row + rows))
     kernel = load(plan.shape.spec(plan.padded_heads, out.dtype), device)
     blocks = plan.shape.blocks_per_sm * multiprocessors(device)
-    geometry = ((blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads, plan.shared_bytes)
-
-    keys, scales = _keys_and_scales(call)
-    batch_fields = batch_view(call.batch, call.cache, num_rows)[4:]
-    other_fields = (
-        call.weights.stride(0),
-        out.stride(0) * out.itemsize,
-        *keys.stride()[:2],
-        *(stride * scales.itemsize for stride in scales.stride()[:2]),
-        width if clean else 0,
-        heads,
-        dim,
-        first_row,
-        first_row + rows,
-        skipped_length,
-        *plan.groups,
+    grid, threads = (blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads
+    shared_bytes, (keys, scales) = plan.shared_bytes, _keys_and_scales(call)
+    fill = shapes.PARAMS.partial(
+        weights_stride=call.weights.stride(0),
+        out_stride=out.stride(0) * out.itemsize,
+        key_page_stride=keys.stride(0),
+        key_stride=keys.stride(1),
+        scale_page_stride=scales.stride(0) * scales.itemsize,
+        scale_stride=scales.stride(1) * scales.itemsize,
+        clean_width=width if clean else 0,
+        heads=heads,
+        dim=dim,
+        first_row=first_row,
+        end_row=first_row + rows,
+        skipped_length=skipped_length,
+        **plan.groups._asdict(),
     )
 
-    def score(call: ScoringCall, q: Tensor, addresses: tuple[int, ...], out: Tensor) -> None:
-        keys, scales = _keys_and_scales(call)
-        tensors = (q.data_ptr(), call.weights.data_ptr(), out.data_ptr(), keys.data_ptr(), scales.data_ptr())
-        kernel.launch(*geometry, *addresses, *batch_fields, *tensors, *q.stride()[:2], *other_fields)
+    def score(call: ScoringCall, q: Tensor, view: Values, out: Tensor) -> None:
+        (keys, scales), (q_row_stride, q_head_stride, _) = _keys_and_scales(call), q.stride()
+        params = fill(
+            batch=view,
+            q=q.data_ptr(),
+            weights=call.weights.data_ptr(),
+            out=out.data_ptr(),
+            keys=keys.data_ptr(),
+            scales=scales.data_ptr(),
+            q_row_stride=q_row_stride,
+            q_head_stride=q_head_stride,
+        )
+        kernel.launch(grid, threads, shared_bytes, params)
 
     return score
 

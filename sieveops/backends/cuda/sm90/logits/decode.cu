@@ -1,10 +1,18 @@
 // Logits for a few rows a request, from pages whose runs of 32 keys are contiguous. Reading the keys is the bound, and
 // in a small batch the latency of getting to them.
 //
-// While the previous kernel still runs, a block finds its share of the tiles (line.cuh) and looks up their pages. That
-// is a guess, as that kernel may yet change any input. Once it has finished, the block reads lengths and pages again
-// alongside its first keys, and starts over if they differ.
-#include "sm90/logits/line.cuh"
+// While the previous kernel still runs, a block finds its range of the tiles (decode_scheduler.cuh) and looks up their
+// pages. That is a guess, as that kernel may yet change any input. Once it has finished, the block reads lengths and
+// pages again alongside its first keys, and starts over if they differ.
+//
+// Each warp is the producer and the consumer of its own stage, so only what the block shares needs a barrier.
+//
+//   barrier            who arrives                                   who waits
+//   copy group         a warp's copies of its next keys              that warp
+//   block, scheduling  every thread, with its lengths, then its sum  every thread
+//   block, new queries every thread, done with the old ones          every thread, before it copies the new
+//   `sync_copies`      every thread, with its queries and its vote   every thread, before wgmma reads them
+#include "sm90/logits/decode_scheduler.cuh"
 #include "sm90/logits/score.cuh"
 
 constexpr int LISTED_TILES = 32;  // are looked up at once, one by each lane
@@ -24,7 +32,7 @@ struct Shared {
   KeyRun runs[WARPS][LISTED_TILES];
   Rows rows[WARPS][LISTED_TILES];
   LaneRecord records[4 * PASSES];
-  Line line;
+  Scheduler scheduler;
   alignas(1024) u8 q[PASSES][PASS_BYTES];  // a launch leaves off the passes that its rows cannot fill
 };
 
@@ -33,11 +41,12 @@ struct PageLookup {
   int page;
 };
 
-// Lists the share's tiles from its `first`, and returns what this lane read from the table.
-INLINE PageLookup list_tiles(const Params& params, Shared& shared, Share share, u32 first, int warp) {
+// Lists the range's tiles from its `first`, and returns what this lane read from the table.
+INLINE PageLookup list_tiles(const Params& params, Shared& shared, TileRange range, u32 first, int warp) {
   const u32 index = first + lane_index();
-  const Tile tile = index < share.count ? shared.line.tile_at(params, share.first + index, warp) : Tile{};
-  const u32 page = peek(tile.entry, tile.entry), offset = tile.position & params.batch.page_size - 1;
+  const TilePlace tile =
+      index < range.count ? shared.scheduler.tile_at(params, range.first + index, warp) : TilePlace{};
+  const u32 page = memory::load_relaxed_if(tile.entry, tile.entry), offset = tile.position & params.batch.page_size - 1;
   const u8* const keys = params.keys + page * params.key_page_stride + static_cast<u64>(offset) * ROW_BYTES;
   const u8* const scales = params.scales + page * params.scale_page_stride + offset * params.scale_stride;
   shared.runs[warp][lane_index()] = {page < params.batch.num_pages ? keys : nullptr, scales};
@@ -46,17 +55,13 @@ INLINE PageLookup list_tiles(const Params& params, Shared& shared, Share share, 
   return {tile.entry, static_cast<int>(page)};
 }
 
-INLINE void prefetch(const void* address, bool wanted) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}" ::"l"(address), "r"(+wanted));
-}
-
 INLINE void prefetch_queries(const Params& params, Rows rows) {
 #pragma unroll
   for (int first = 0; first < PASSES * PASS_COLUMNS; first += THREADS) {
     const int pair = first + threadIdx.x, row = rows.first + pair / HEADS, head = pair % HEADS;
     const bool wanted = pair < rows.count * HEADS && head < params.heads;
-    prefetch(params.q + row * params.q_row_stride + head * params.q_head_stride, wanted);
-    prefetch(params.weights + row * params.weights_stride + head, wanted);
+    memory::prefetch_if(params.q + row * params.q_row_stride + head * params.q_head_stride, wanted);
+    memory::prefetch_if(params.weights + row * params.weights_stride + head, wanted);
   }
 }
 
@@ -69,65 +74,62 @@ INLINE void copy_keys(const Params& params, KeyRun run, const Stage& stage) {
   if (__any_sync(FULL_WARP, run.keys != nullptr)) {
     const u8* const source = run.keys + lane_index() * 16;
 #pragma unroll
-    for (int i = 0; i < LANE_CHUNKS; ++i) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(later_chunk(first, i)),
-                   "l"(source + i * 4 * ROW_BYTES), "l"(evict_first_policy())
-                   : "memory");
-    }
-    copy_cached<4>(&stage.scales[lane_index()], run.scales + lane_index() * params.scale_stride, true);
+    for (int i = 0; i < LANE_CHUNKS; ++i) copy::async_evict_first(later_chunk(first, i), source + i * 4 * ROW_BYTES);
+    copy::async_cached<4>(&stage.scales[lane_index()], run.scales + lane_index() * params.scale_stride, true);
   }
-  commit_copies();
+  copy::commit();
 }
 
-// Ends with the share's first tiles listed, and the first one's keys and queries in shared memory.
-INLINE Share begin_share(const Params& params, Shared& shared, int warp) {
+// Ends with the range's first tiles listed, and the first one's keys and queries in shared memory.
+INLINE TileRange begin_range(const Params& params, Shared& shared, int warp) {
 #pragma unroll 1
   for (bool is_guess = true;; is_guess = false) {
-    const Share share = shared.line.measure(params);
-    const PageLookup lookup = list_tiles(params, shared, share, 0, warp);
+    const TileRange range = shared.scheduler.assign_range(params);
+    const PageLookup lookup = list_tiles(params, shared, range, 0, warp);
     const Rows rows = shared.rows[warp][0];
     const KeyRun run = shared.runs[warp][0];
     prefetch_queries(params, rows);
-    note_lengths(shared.line.view(params.batch), rows.request, rows.first, rows.count, shared.records);
+    note_lengths(shared.scheduler.view(params.batch), rows.request, rows.first, rows.count, shared.records);
     wait_for_inputs();
     allow_next_kernel();  // no sooner: the top-k kernel reads the lengths before its own wait
-    const Snapshot now(params.batch);
-    const int page = peek(lookup.entry, lookup.entry);
+    const BatchSnapshot now(params.batch);
+    const int page = memory::load_relaxed_if(lookup.entry, lookup.entry);
     copy_keys(params, run, shared.stages[warp]);
     copy_queries(params, rows.first, rows.count, shared.q, shared.records);
-    const bool is_outdated = shared.line.differs_from(now) || page != lookup.page;
-    if (!share_copies(is_guess && is_outdated)) return share;
+    const bool is_outdated = shared.scheduler.differs_from(now) || page != lookup.page;
+    if (!sync_copies(is_guess && is_outdated)) return range;
   }
 }
 
-INLINE void score_share(const Params& params, Shared& shared, Share share, int warp) {
-  if (share.count == 0) return;
+INLINE void score_tiles(const Params& params, Shared& shared, TileRange range, int warp) {
+  if (range.count == 0) return;
 #pragma unroll 1
   for (u32 next = 1;; ++next) {
     const Rows rows = shared.rows[warp][(next - 1) % LISTED_TILES];
     const u32 seen = shared.runs[warp][(next - 1) % LISTED_TILES].keys ? FULL_WARP : 0;
     // Votes and shuffles show the compiler what is uniform, which keeps wgmma's descriptors in uniform registers.
-    const Step step = {rows.first, __shfl_sync(FULL_WARP, rows.count, 0), rows.position, seen};
+    const WarpTile tile = {rows.first, __shfl_sync(FULL_WARP, rows.count, 0), rows.position, seen};
     const Rows& upcoming = shared.rows[warp][next % LISTED_TILES];
-    Keys keys;
+    KeyFragments keys;
     read_keys(keys, shared.stages[warp]);
     bool is_new = false;
-    if (next < share.count) {
+    if (next < range.count) {
       __syncwarp();
-      if (next % LISTED_TILES == 0) list_tiles(params, shared, share, next, warp);
+      if (next % LISTED_TILES == 0) list_tiles(params, shared, range, next, warp);
       copy_keys(params, shared.runs[warp][next % LISTED_TILES], shared.stages[warp]);
       is_new = __any_sync(FULL_WARP, upcoming.first != rows.first || upcoming.count != rows.count);
       if (is_new) prefetch_queries(params, upcoming);
     }
-    score_tile(params, step, keys, shared.q, shared.records);
-    if (next == share.count) break;
+    score_tile(params, tile, keys, shared.q, shared.records);
+    if (next == range.count) break;
     if (is_new) {
       __syncthreads();
       copy_queries(params, upcoming.first, upcoming.count, shared.q, shared.records);
-      note_lengths(shared.line.view(params.batch), upcoming.request, upcoming.first, upcoming.count, shared.records);
-      share_copies();
+      note_lengths(shared.scheduler.view(params.batch), upcoming.request, upcoming.first, upcoming.count,
+                   shared.records);
+      sync_copies();
     }
-    wait_for_copies<0>();
+    copy::wait<0>();
     __syncwarp();
   }
 }
@@ -140,6 +142,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int warp = warp_index();
   Params params = given;
   params.dim = ROW_BYTES;
-  score_share(params, shared, begin_share(params, shared, warp), warp);
+  score_tiles(params, shared, begin_range(params, shared, warp), warp);
   if (params.clean_width) clean_rows(params, warp);
 }

@@ -1,36 +1,44 @@
 // Logits for any batch and cache layout, made for many rows a request, where the tensor cores are the bound.
 //
-// Each block takes an equal share of all the (row group, key tile) pairs (plan.cuh). It keeps a group's queries in
-// shared memory while its warpgroups take turns at the group's tiles.
-#include "sm90/logits/plan.cuh"
+// Each block takes an equal share of all the (row group, key tile) pairs (general_scheduler.cuh). It keeps a group's
+// queries in shared memory while its warpgroups take turns at the group's tiles.
+//
+// Each warp is the producer and the consumer of its own stage, so only what the block shares needs a barrier.
+//
+//   barrier            who arrives                                    who waits
+//   copy group         a warp's copies of its next keys               that warp
+//   block, scheduling  every thread, with its costs; the first tile   every thread
+//   block, new queries every thread, done with the old ones           every thread, before it copies the new
+//   `sync_copies`      every thread, with its part of the queries     every thread, before wgmma reads them
+#include "sm90/logits/general_scheduler.cuh"
 #include "sm90/logits/score.cuh"
 
 struct Shared {
   Stage stages[WARPS];
-  Step steps[WARPS];  // for the keys in each stage
+  WarpTile tiles[WARPS];  // for the keys in each stage
   int requests[WARPS];
   LaneRecord records[4 * PASSES];
-  PlanScratch plan;
+  SchedulerScratch scratch;
   alignas(1024) u8 q[PASSES][PASS_BYTES];  // a launch leaves off the passes that its rows cannot fill
 };
 
-// A step whose page number is on its way from the table. Each lane holds one key's place.
+// A tile whose page number is on its way from the table. Each lane holds one key's place.
 struct Lookup {
   int request;
-  int row;  // negative after the last step
+  int row;  // negative after the last tile
   int rows;
   int position;       // negative if the warpgroup has no tile this time
   Location location;  // its page is not yet checked against the cache
 };
 
-INLINE Lookup look_up_next(const Params& params, Cursor& cursor, const PlanScratch& plan, int warp) {
+INLINE Lookup look_up_next(const Params& params, Scheduler& scheduler, const SchedulerScratch& scratch, int warp) {
   const BatchView& batch = params.batch;
-  if (!cursor.settle(params, plan)) return {0, -1, 0, -1, {-1, 0}};
-  const Segment& segment = cursor.segment;
-  const int tile = cursor.tile + warp / 4;
-  cursor.tile += WARPGROUPS;
+  if (!scheduler.find_tile(params, scratch)) return {0, -1, 0, -1, {-1, 0}};
+  const Segment& segment = scheduler.segment;
+  const int tile = scheduler.tile + warp / 4;
+  scheduler.tile += WARPGROUPS;
   Lookup lookup = {segment.request, segment.row, segment.rows, -1, {-1, 0}};
-  if (tile >= cursor.end_tile) return lookup;
+  if (tile >= scheduler.end_tile) return lookup;
   lookup.position = tile * TILE_KEYS + warp % 4 * WARP_KEYS;
   const int position = lookup.position + lane_index();
   if (!batch.table) {
@@ -48,7 +56,7 @@ INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared
   const bool is_seen = static_cast<u32>(at.page) < static_cast<u32>(params.batch.num_pages);
   const u32 seen = __ballot_sync(FULL_WARP, is_seen);
   if (lane == 0) {
-    shared.steps[warp] = {lookup.row, lookup.rows, lookup.position, seen};
+    shared.tiles[warp] = {lookup.row, lookup.rows, lookup.position, seen};
     shared.requests[warp] = lookup.request;
   }
   if (seen) {
@@ -58,50 +66,48 @@ INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared
 #pragma unroll
     for (int i = 0; i < LANE_CHUNKS; ++i) {
       const u8* const key = params.keys + __shfl_sync(FULL_WARP, key_offset, 4 * i + lane / 8);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(later_chunk(first, i)), "l"(key + chunk * 16),
-                   "r"((wanted >> 4 * i & 1) * 16)
-                   : "memory");
+      copy::async_prefix(later_chunk(first, i), key + chunk * 16, (wanted >> 4 * i & 1) * 16);
     }
     const u8* const scale = params.scales + page * params.scale_page_stride + at.offset * params.scale_stride;
-    copy_cached<4>(&shared.stages[warp].scales[lane], scale, is_seen);
+    copy::async_cached<4>(&shared.stages[warp].scales[lane], scale, is_seen);
   }
-  commit_copies();
+  copy::commit();
 }
 
-INLINE void score_share(const Params& params, Shared& shared, int warp) {
-  Cursor cursor = plan_share(params, shared.plan);
-  if (__all_sync(FULL_WARP, cursor.budget == 0)) return;
+INLINE void score_tiles(const Params& params, Shared& shared, int warp) {
+  Scheduler scheduler = make_scheduler(params, shared.scratch);
+  if (__all_sync(FULL_WARP, scheduler.budget == 0)) return;
 
-  // Each turn looks up one tile, copies the one before and scores the one before that. The first two only fill this
-  // pipeline; sharing the loop keeps the code small, which a short launch must fetch from memory.
+  // Each iteration looks up one tile, copies the one before and scores the one before that. The first two only fill
+  // this pipeline; sharing the loop keeps the code small, which a short launch must fetch from memory.
   Lookup next = {};
   int staged_row = -1;
 #pragma unroll 1
-  for (int turn = -2;; turn = min(turn + 1, 0)) {
-    Step step = {next.row, next.rows, -1};
+  for (int iteration = -2;; iteration = min(iteration + 1, 0)) {
+    WarpTile tile = {next.row, next.rows, -1};
     int request = next.request;
-    if (turn == 0) {
-      wait_for_copies<0>();
+    if (iteration == 0) {
+      copy::wait<0>();
       __syncwarp();
-      step = shared.steps[warp], request = shared.requests[warp];
+      tile = shared.tiles[warp], request = shared.requests[warp];
     }
     // Branches that the compiler knows to be uniform let it keep wgmma's descriptors in uniform registers.
-    step.row = __shfl_sync(FULL_WARP, step.row, 0), step.position = __shfl_sync(FULL_WARP, step.position, 0);
-    if (turn > -2 && step.row < 0) return;
-    if (turn > -2 && step.row != staged_row) {
+    tile.row = __shfl_sync(FULL_WARP, tile.row, 0), tile.position = __shfl_sync(FULL_WARP, tile.position, 0);
+    if (iteration > -2 && tile.row < 0) return;
+    if (iteration > -2 && tile.row != staged_row) {
       __syncthreads();
-      copy_queries(params, step.row, step.rows, shared.q, shared.records);
-      note_lengths(params.batch, request, step.row, step.rows, shared.records);
-      staged_row = step.row;
-      if (turn == 0) share_copies();
+      copy_queries(params, tile.row, tile.rows, shared.q, shared.records);
+      note_lengths(params.batch, request, tile.row, tile.rows, shared.records);
+      staged_row = tile.row;
+      if (iteration == 0) sync_copies();
     }
-    Keys keys;
-    if (step.position >= 0) read_keys(keys, shared.stages[warp]);
+    KeyFragments keys;
+    if (tile.position >= 0) read_keys(keys, shared.stages[warp]);
     __syncwarp();
-    if (turn > -2) copy_keys(params, next, shared, warp);
-    next = look_up_next(params, cursor, shared.plan, warp);
-    if (turn == -1) share_copies();
-    if (step.position >= 0) score_tile(params, step, keys, shared.q, shared.records);
+    if (iteration > -2) copy_keys(params, next, shared, warp);
+    next = look_up_next(params, scheduler, shared.scratch, warp);
+    if (iteration == -1) sync_copies();
+    if (tile.position >= 0) score_tile(params, tile, keys, shared.q, shared.records);
   }
 }
 
@@ -112,6 +118,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int warp = warp_index();
   wait_for_inputs();
   allow_next_kernel();  // no sooner: the top-k kernel reads the lengths before its own wait
-  if (params.num_groups) score_share(params, *reinterpret_cast<Shared*>(memory), warp);
+  if (params.num_groups) score_tiles(params, *reinterpret_cast<Shared*>(memory), warp);
   if (params.clean_width) clean_rows(params, warp);
 }

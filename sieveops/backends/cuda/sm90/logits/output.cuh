@@ -2,25 +2,23 @@
 #pragma once
 #include "sm90/logits/params.cuh"
 
-constexpr int OUT_BYTES = Output::OUTPUT == Output::fp32 ? 4 : 2;
-constexpr u32 MINUS_INFINITY = OUT_BYTES == 4 ? 0xff800000 : Output::OUTPUT == Output::bf16 ? 0xff80ff80 : 0xfc00fc00;
+constexpr int OUT_BYTES = codec::size_of(OUTPUT);
+constexpr u32 MINUS_INFINITY = OUT_BYTES == 4 ? 0xff800000 : OUTPUT == codec::BF16 ? 0xff80ff80 : 0xfc00fc00;
 
 // A logit in the output's type, where fp16 saturates.
 INLINE u32 rounded(float logit) {
-  if constexpr (Output::OUTPUT == Output::fp32) return __float_as_uint(logit);
-  if constexpr (Output::OUTPUT == Output::bf16) return pack_bf16(logit, 0);
-  u32 pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(logit));
-  return pair;
+  if constexpr (OUTPUT == codec::FP32) return __float_as_uint(logit);
+  if constexpr (OUTPUT == codec::BF16) return codec::pack_bf16(logit, 0);
+  return codec::pack_fp16_saturating(logit, logit);
 }
 
 INLINE void store_cell(u64 address, u32 bits, bool wanted) {
   if constexpr (OUT_BYTES == 4) {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b32 [%0], %1;\n}" ::"l"(address),
-                 "r"(bits), "r"(+wanted));
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b32 [%0], %1;\n}" ::"l"(address), "r"(bits),
+                 "r"(+wanted));
   } else {
-    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(address),
-                 "r"(bits), "r"(+wanted));
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %2, 0;\n@p st.global.b16 [%0], %1;\n}" ::"l"(address), "r"(bits),
+                 "r"(+wanted));
   }
 }
 

@@ -3,9 +3,12 @@
 //
 // A warpgroup holds a tile of keys in registers, where it meets a group of rows in passes of 64 (row, head) pairs.
 // A variant is made by HEADS (16, 32 or 64: what the head count is padded to), WARPGROUPS a block, PASSES (the most
-// that one tile gets) and OUTPUT.
+// that one tile gets) and OUTPUT (an element).
 #pragma once
 #include "include/batch.cuh"
+#include "include/block.cuh"
+#include "include/codec.cuh"
+#include "include/memory.cuh"
 
 struct Params {
   BatchView batch;
@@ -28,8 +31,6 @@ struct Params {
   int num_groups;
 };
 
-enum class Output { fp32, fp16, bf16 };
-
 constexpr int THREADS = 128 * WARPGROUPS;
 constexpr int WARPS = THREADS / 32;
 constexpr int ROW_BYTES = 128;  // of a key or a query head; narrower ones are padded with zeros
@@ -39,7 +40,7 @@ constexpr int PASS_ROWS = PASS_COLUMNS / HEADS;
 constexpr int PASS_BYTES = PASS_COLUMNS * ROW_BYTES;
 
 // What a warp is to do with 32 keys.
-struct alignas(16) Step {
+struct alignas(16) WarpTile {
   int row;  // the group's first
   int rows;
   int position;  // of the first key
@@ -47,22 +48,3 @@ struct alignas(16) Step {
 };
 
 INLINE int clip_row(const Params& params, int row) { return min(max(row, params.first_row), params.end_row); }
-
-// Each thread's sum of `value` over the block's threads up to itself. It synchronises the block once.
-template <class T>
-INLINE T scan_block(T value, T (&warp_sums)[WARPS], T& total) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T earlier = __shfl_up_sync(FULL_WARP, value, distance);
-    if (lane_index() >= distance) value += earlier;
-  }
-  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = value;
-  __syncthreads();
-  total = 0;
-#pragma unroll
-  for (int warp = 0; warp < WARPS; ++warp) {
-    total += warp_sums[warp];
-    if (warp < threadIdx.x / 32) value += warp_sums[warp];
-  }
-  return value;
-}

@@ -9,11 +9,40 @@ from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.checks import INT32_MAX
 from sieveops.backends.cuda.batch_view import BATCH_VIEW
+from sieveops.backends.cuda.codec import constant
 from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.params import I32, I64, POINTER, Struct
 
 PADDED_HEADS = (16, 32, 64)
 ROW_BYTES = 128
-_OUTPUTS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+PARAMS = Struct(
+    "Params",
+    batch=BATCH_VIEW,
+    q=POINTER,
+    weights=POINTER,
+    out=POINTER,
+    keys=POINTER,
+    scales=POINTER,
+    q_row_stride=I64,
+    q_head_stride=I64,
+    weights_stride=I64,
+    out_stride=I64,
+    key_page_stride=I64,
+    key_stride=I64,
+    scale_page_stride=I64,
+    scale_stride=I64,
+    clean_width=I64,
+    heads=I32,
+    dim=I32,
+    first_row=I32,
+    end_row=I32,
+    skipped_length=I32,
+    group_rows=I32,
+    first_request=I32,
+    groups_each=I32,
+    num_groups=I32,
+)
+_OUTPUTS = (torch.float32, torch.float16, torch.bfloat16)
 _PASS_COLUMNS = 64
 _WARP_KEYS = 32
 _RAGGED_PASSES = 4  # up to here a tile costs what reading it does, so equal counts of tiles are equal work
@@ -41,9 +70,9 @@ class Shape(NamedTuple):
             ("BLOCKS_PER_SM", self.blocks_per_sm),
             ("SHARED_BYTES", self.shared_bytes(self.passes)),
             ("HEADS", padded_heads),
-            ("OUTPUT", _OUTPUTS[dtype]),
+            ("OUTPUT", constant(dtype)),
         )
-        return KernelSpec(f"sm90/logits/{self.source}", "indexer_logits", BATCH_VIEW + "5P9q9i", defines, ("QGMMA",))
+        return KernelSpec(f"sm90/logits/{self.source}", "indexer_logits", PARAMS, defines, ("QGMMA",))
 
 
 DECODE = Shape("decode.cu", warpgroups=2, passes=8, blocks_per_sm=2, bytes_before_queries=49 << 10)
@@ -51,7 +80,7 @@ GENERAL = Shape("general.cu", warpgroups=4, passes=16, blocks_per_sm=1, bytes_be
 
 
 class Groups(NamedTuple):
-    """The last fields of `Params`."""
+    """Fields of `Params`."""
 
     group_rows: int
     first_request: int = 0

@@ -1,6 +1,6 @@
 // Brings keys and queries into shared memory with 16-byte asynchronous copies, which suit any page size and stride.
 #pragma once
-#include "include/async.cuh"
+#include "include/copy.cuh"
 #include "sm90/logits/params.cuh"
 
 // A warp reads only the keys that it copied itself, so a stage needs no barrier.
@@ -15,23 +15,10 @@ struct alignas(16) LaneRecord {
   int length;  // of the row that these heads belong to
 };
 
-// Zeros are written, and nothing is read, unless `wanted`. Blocks on one SM find the same queries in L1.
-template <int BYTES>
-INLINE void copy_cached(const void* destination, const void* source, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(destination)), "l"(source),
-               "n"(BYTES), "r"(wanted ? BYTES : 0)
-               : "memory");
-}
-
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int PENDING>
-INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
-
 // Completes every thread's copies, for the whole block and its tensor cores. Returns whether any thread voted.
-INLINE bool share_copies(bool vote = false) {
-  wait_for_copies<0>();
-  async_proxy_fence();
+INLINE bool sync_copies(bool vote = false) {
+  copy::wait<0>();
+  copy::fence_async_proxy();
   return __syncthreads_or(vote);
 }
 
@@ -46,30 +33,31 @@ INLINE u32 first_chunk(const Stage& stage) {
 INLINE u32 later_chunk(u32 first, int i) { return (first ^ i % 2 * 64) + i * 4 * ROW_BYTES; }
 
 // A pass's 64 (row, head) pairs are dealt to wgmma's columns so that lane c of each quad gets pairs 16 c to 16 c + 15.
-// All threads of the block call it.
+// All threads of the block call it. The copies go through L1, where blocks on one SM find the same queries.
 INLINE void copy_queries(const Params& params, int first_row, int rows, u8 (&queries)[PASSES][PASS_BYTES],
                          LaneRecord (&records)[4 * PASSES]) {
   const int passes = ceil_div<u32>(rows, PASS_ROWS), chunk = threadIdx.x % 8, member = threadIdx.x / 8 % 16;
 #pragma unroll 1
   for (int pass = threadIdx.x / 128; pass < passes; pass += WARPGROUPS) {
-    const u8* const source = params.q + (first_row + pass * PASS_ROWS) * params.q_row_stride +
-                             member * params.q_head_stride + chunk * 16;
+    const u8* const source =
+        params.q + (first_row + pass * PASS_ROWS) * params.q_row_stride + member * params.q_head_stride + chunk * 16;
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
       const int row = 16 * lane / HEADS, first_head = 16 * lane % HEADS;
-      copy_cached<16>(queries[pass] + swizzled(member / 2 * 8 + 2 * lane + member % 2, chunk),
-                      source + row * params.q_row_stride + first_head * params.q_head_stride,
-                      pass * PASS_ROWS + row < rows && first_head + member < params.heads && chunk * 16 < params.dim);
+      copy::async_cached<16>(
+          queries[pass] + swizzled(member / 2 * 8 + 2 * lane + member % 2, chunk),
+          source + row * params.q_row_stride + first_head * params.q_head_stride,
+          pass * PASS_ROWS + row < rows && first_head + member < params.heads && chunk * 16 < params.dim);
     }
   }
 #pragma unroll 1
   for (u32 pair = threadIdx.x; pair < passes * PASS_COLUMNS; pair += THREADS) {
     const int row = pair / HEADS, head = pair % HEADS;
-    copy_cached<4>(&records[pair / 16].weights[pair % 16],
-                   params.weights + (first_row + row) * params.weights_stride + head,
-                   row < rows && head < params.heads);
+    copy::async_cached<4>(&records[pair / 16].weights[pair % 16],
+                          params.weights + (first_row + row) * params.weights_stride + head,
+                          row < rows && head < params.heads);
   }
-  commit_copies();
+  copy::commit();
 }
 
 INLINE void note_lengths(const BatchView& batch, int request, int first_row, int rows,

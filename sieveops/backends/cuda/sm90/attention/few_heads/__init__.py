@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Keys, Plan, Shape, kernel_spec, resident_clusters
+from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
+from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Plan, Shape, kernel_spec, resident_clusters
 
 _HEADS = 16
 _TILE = 32
@@ -12,7 +13,7 @@ _SHARED_BYTES = 227 << 10
 _TILE_MICROSECONDS = 0.6
 
 
-def variants(keys: Keys) -> Iterator[KernelSpec]:
+def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     yield _spec(keys)
 
 
@@ -34,5 +35,5 @@ def invariant_plan(shape: Shape) -> Plan:
     return next(plan for plan in plans(shape) if plan.splits == 2)
 
 
-def _spec(keys: Keys) -> KernelSpec:
+def _spec(keys: KeyLayout) -> KernelSpec:
     return kernel_spec("few_heads", keys, _SHARED_BYTES, "HMMA")

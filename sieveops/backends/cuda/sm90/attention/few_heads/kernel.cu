@@ -1,72 +1,83 @@
 // Sparse attention for 16 heads a block, on mma.sync. A block has an SM to itself.
 //
-// Tiles of keys pass through a ring in shared memory: four warps load them, four score them in turn, and eight sum a
-// slice of their values each. Keys are never rewritten in shared memory; fp8 is widened in registers.
-// Bound by the gather in decode. In prefill 16-bit keys are bound by L2, and fp8 keys by the widening.
-#include "sm90/attention/few_heads/load.cuh"
+// Tiles of keys pass through a pipeline in shared memory. Four producer warps load them, four score warps take them in
+// turn, and eight value warps sum a slice of their values each. Keys are never rewritten in shared memory; fp8 is
+// widened in registers. Bound by the gather in decode. In prefill 16-bit keys are bound by L2, and fp8 by the widening.
+//
+//   barrier               who arrives                                      who waits
+//   full[stage]           a lane of each producer, and the copies' bytes   the tile's score warp
+//   weights_ready[stage]  the tile's score warp                            value warps
+//   empty[stage]          value warps                                      producers; the stage's next score warp
+//   SCORE_BARRIER         score warps, with the queries and the summaries  score warps
+//   factors_ready         score warps, at a row's end                      value warps
+//   factors_read          value warps                                      score warps, a row later
+// and in a split row:
+//   the cluster's         every thread, once the barriers are set up       every thread, before it sends
+//   summaries_delivered   bytes from every block's score warps             score warps
+//   pieces_delivered      bytes from the other blocks; all consumers       value warps
 #include "sm90/attention/few_heads/merge.cuh"
-#include "sm90/attention/few_heads/score.cuh"
-#include "sm90/hopper.cuh"
+#include "sm90/attention/few_heads/producer.cuh"
+#include "sm90/attention/few_heads/scores.cuh"
 
 INLINE void init_barriers(Shared& shared, int warp) {
   for (int stage = warp; stage < STAGES; stage += THREADS / 32) {
-    barrier_init(shared_address(&shared.barriers[stage].filled), LOADERS);
-    barrier_init(shared_address(&shared.barriers[stage].weighted), 32);
-    barrier_init(shared_address(&shared.barriers[stage].drained), SLICES * 32);
+    mbarrier::init(shared.barriers[stage].full, PRODUCERS);
+    mbarrier::init(shared.barriers[stage].weights_ready, 32);
+    mbarrier::init(shared.barriers[stage].empty, VALUE_WARPS * 32);
   }
   if (warp == THREADS / 32 - 1) {
-    barrier_init(shared_address(&shared.factored), SCORERS * 32);
-    barrier_init(shared_address(&shared.factors_read), SLICES * 32);
-    barrier_init(shared_address(&shared.summaries_delivered), 1);
-    barrier_init(shared_address(&shared.pieces_delivered), 1 + (SCORERS + SLICES) * 32);
+    mbarrier::init(shared.factors_ready, SCORE_WARPS * 32);
+    mbarrier::init(shared.factors_read, VALUE_WARPS * 32);
+    mbarrier::init(shared.summaries_delivered, 1);
+    mbarrier::init(shared.pieces_delivered, 1 + (SCORE_WARPS + VALUE_WARPS) * 32);
   }
-  barrier_init_fence();
+  mbarrier::fence_init();
 }
 
-INLINE int count_tiles(const Params& params, const Work& work) {
+INLINE int count_tiles(const Params& params, const Task& task) {
   int tiles = 0;
 #pragma unroll 1
   for (int which = 0; which < params.num_sources; ++which) {
     const KeySource& source = params.sources[which];
-    const u32 columns = columns_of(source, view_row(source.batch, work.row), work.row);
-    tiles += max(tiles_of<TILE>(params, work, which, columns), which == 0);
+    const u32 columns = columns_of(source, view_row(source.batch, task.row), task.row);
+    tiles += max(tiles_of<TILE>(params, task, which, columns), which == 0);
   }
-  return __reduce_max_sync(FULL_WARP, tiles);  // the same in all lanes: this keeps it in a uniform register
+  return warp::uniform(tiles);
 }
 
 INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
-  u32 place = 0;  // in two laps of the ring
-  Turn turn(params);
-  QueryShare(params, turn.work(params)).prefetch();
+  u32 place = 0;  // in two rounds of the pipeline
+  Scheduler scheduler(params);
+  QueryChunks(params, scheduler.task(params)).prefetch();
   wait_for_inputs();
   allow_next_kernel();
-  for (; turn.remains(params); turn.advance()) {
-    const Work work = turn.work(params);
-    QueryShare share(params, work);
-    share.fetch();
-    const int tiles = count_tiles(params, work);
-    share.store(shared);
-    Turn next = turn;
+  for (; scheduler.has_task(params); scheduler.advance()) {
+    const Task task = scheduler.task(params);
+    QueryChunks chunks(params, task);
+    chunks.fetch();
+    const int tiles = count_tiles(params, task);
+    chunks.store(shared);
+    Scheduler next = scheduler;
     next.advance();
-    if (next.remains(params)) QueryShare(params, next.work(params)).prefetch();
-    named_sync(SCORER_BARRIER, SCORERS * 32);
+    if (next.has_task(params)) QueryChunks(params, next.task(params)).prefetch();
+    block::sync(SCORE_BARRIER, SCORE_WARPS * 32);
     Query query;
     load_query(shared, query);
-    const Ring ring = {ring_length(params), static_cast<int>(place % STAGES), place / STAGES};
-    score_tiles(params, query, tiles, ring, shared, scorer);
+    const PipelineState pipeline = {pipeline_stages(params), static_cast<int>(place % STAGES), place / STAGES};
+    score_tiles(params, query, tiles, pipeline, shared, scorer);
     place = (place + tiles) % (2 * STAGES);
-    publish_factors(params, work, shared, turn.parity);
+    publish_factors(params, task, shared, scheduler.parity);
   }
 }
 
 INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
-  Ring ring = {ring_length(params)};
+  PipelineState pipeline = {pipeline_stages(params)};
   wait_for_inputs();
-  for (Turn turn(params); turn.remains(params); turn.advance()) {
+  for (Scheduler scheduler(params); scheduler.has_task(params); scheduler.advance()) {
     const bool is_fp8 = FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM);
-    const SliceSums sums =
-        is_fp8 ? sum_values<Fp8Values, true>(shared, ring, slice) : sum_values<PlainValues, false>(shared, ring, slice);
-    write_output(params, turn.work(params), shared, turn.parity, slice, sums);
+    const SliceSums sums = is_fp8 ? sum_values<Fp8Values, true>(shared, pipeline, slice)
+                                  : sum_values<PlainValues, false>(shared, pipeline, slice);
+    write_output(params, scheduler.task(params), shared, scheduler.parity, slice, sums);
   }
 }
 
@@ -75,20 +86,20 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_few_heads(con
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = warp_index();
-  if (elected()) init_barriers(shared, warp);
+  if (warp::elect()) init_barriers(shared, warp);
   __syncthreads();
-  if (params.splits > 1) cluster_arrive_relaxed();
-  if (warp >= SCORERS + SLICES) {
-    shrink_registers<56>();
-    load_rows(params, shared, warp - SCORERS - SLICES);
-    if (params.splits > 1) cluster_wait();
-  } else if (warp >= SCORERS) {
-    shrink_registers<104>();
-    if (params.splits > 1 && threadIdx.x == SCORERS * 32) expect_deliveries(shared, params.splits);
+  if (params.splits > 1) cluster::arrive_relaxed();
+  if (warp >= SCORE_WARPS + VALUE_WARPS) {
+    registers::shrink<56>();
+    produce_rows(params, shared, warp - SCORE_WARPS - VALUE_WARPS);
+    if (params.splits > 1) cluster::wait();
+  } else if (warp >= SCORE_WARPS) {
+    registers::shrink<104>();
+    if (params.splits > 1 && threadIdx.x == SCORE_WARPS * 32) expect_deliveries(shared, params.splits);
     __syncwarp();
-    sum_rows(params, shared, warp - SCORERS);
+    sum_rows(params, shared, warp - SCORE_WARPS);
   } else {
-    grow_registers<248>();
+    registers::grow<248>();
     score_rows(params, shared, warp);
   }
 }

@@ -1,12 +1,13 @@
-// Ends a row. The scorers merge their softmaxes into factors for each head's sums. In a cluster the value warps then
-// send each piece of the block's output, in fp32, to the block that adds it up, while the scorers work out its weight.
+// Ends a row. The score warps merge their softmaxes into factors for each head's sums. In a cluster the value warps
+// then send each piece of the block's output, in fp32, to the block that adds it up, while the score warps work out its
+// weight.
 #pragma once
 #include "sm90/attention/few_heads/query.cuh"
 #include "sm90/attention/few_heads/values.cuh"
 
 INLINE void expect_deliveries(Shared& shared, u32 splits) {
-  barrier_arrive_expecting(shared_address(&shared.summaries_delivered), splits * sizeof(Summary[HEADS]));
-  barrier_arrive_expecting(shared_address(&shared.pieces_delivered), pieces_to_receive(PIECES, splits) * sizeof(Piece));
+  mbarrier::arrive_expecting(shared.summaries_delivered, splits * sizeof(Summary[HEADS]));
+  mbarrier::arrive_expecting(shared.pieces_delivered, pieces_to_receive(PIECES, splits) * sizeof(Piece));
 }
 
 // Eight lanes merge their head's parts, of which there are at most 8 EACH.
@@ -45,12 +46,12 @@ INLINE float2 output_factors(const Summary& summary, bool has_sink, float sink) 
   return summary.total == 0.0f ? float2{} : factors;
 }
 
-INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& shared, const Summary& own, float sink) {
-  cluster_wait();
+INLINE Summary combine_cluster(const Params& params, const Task& task, Shared& shared, const Summary& own, float sink) {
+  cluster::wait();
   for (int rank = place_in_octet(); rank < params.splits; rank += 8)
-    send(&shared.block_summaries[work.split][head_of_octet()], {own.reference, own.total, own.rounded_total, own.max},
-         shared.summaries_delivered, rank);
-  wait_on(shared.summaries_delivered, 0);
+    cluster::send(&shared.block_summaries[task.split][head_of_octet()],
+                  float4{own.reference, own.total, own.rounded_total, own.max}, shared.summaries_delivered, rank);
+  mbarrier::wait(shared.summaries_delivered, 0);
   const Summary whole = combine<MOST_SPLITS / 8>(shared.block_summaries, params.splits);
   const float2 factors = output_factors(whole, params.sink, sink);
   for (int rank = place_in_octet(); rank < params.splits; rank += 8) {
@@ -59,33 +60,33 @@ INLINE Summary combine_cluster(const Params& params, const Work& work, Shared& s
         fast_exp2(part.reference - whole.reference) * (part.rounded_total * factors.x);
   }
   if (place_in_octet() == 0) shared.shares_beside_sink[head_of_octet()] = factors.y;
-  arrive_on(shared.pieces_delivered);
+  mbarrier::arrive(shared.pieces_delivered);
   return whole;
 }
 
-// The scorers' part.
-INLINE void publish_factors(const Params& params, const Work& work, Shared& shared, u32 parity) {
-  const int head = work.first_head + head_of_octet();
+// The score warps' part.
+INLINE void publish_factors(const Params& params, const Task& task, Shared& shared, u32 parity) {
+  const int head = task.first_head + head_of_octet();
   const float sink = params.sink && head < params.heads ? params.sink[head] : 0.0f;
-  named_sync(SCORER_BARRIER, SCORERS * 32);
-  const Summary own = combine<1>(shared.scorer_summaries, SCORERS);
+  block::sync(SCORE_BARRIER, SCORE_WARPS * 32);
+  const Summary own = combine<1>(shared.scorer_summaries, SCORE_WARPS);
   const bool writes = place_in_octet() == 0;
   const float2 factors = output_factors(own, params.sink && params.splits == 1, sink);
-  wait_on(shared.factors_read, parity ^ 1);
+  mbarrier::wait(shared.factors_read, parity ^ 1);
   if (writes) shared.factors[head_of_octet()] = factors;
-  arrive_on(shared.factored);
-  const Summary whole = params.splits > 1 ? combine_cluster(params, work, shared, own, sink) : own;
-  if (writes && work.split == 0 && head < params.heads) {
-    const i64 cell = static_cast<i64>(work.row) * params.heads + head;
+  mbarrier::arrive(shared.factors_ready);
+  const Summary whole = params.splits > 1 ? combine_cluster(params, task, shared, own, sink) : own;
+  if (writes && task.split == 0 && head < params.heads) {
+    const i64 cell = static_cast<i64>(task.row) * params.heads + head;
     if (params.lse) params.lse[cell] = (whole.reference + __log2f(whole.total)) * LN_2;
     if (params.max) params.max[cell] = whole.max * LN_2;
   }
 }
 
 // A lane has four adjacent dimensions of fp8 values, and two pairs of others.
-INLINE void write_piece(const Params& params, const Work& work, int piece, float4 sums) {
-  const int head = work.first_head + piece % 2 * 8 + lane_index() / 4, dim = piece / 2 * 16;
-  u16* out = params.out.at(work.row, head) + dim;
+INLINE void write_piece(const Params& params, const Task& task, int piece, float4 sums) {
+  const int head = task.first_head + piece % 2 * 8 + lane_index() / 4, dim = piece / 2 * 16;
+  u16* out = params.out.at(task.row, head) + dim;
   const u32 low = pack_elements(sums.x, sums.y), high = pack_elements(sums.z, sums.w);
   if (head >= params.heads) return;
   if (FP8_DIM == VALUE_DIM || (QUANTIZED && dim < FP8_DIM)) {
@@ -97,19 +98,19 @@ INLINE void write_piece(const Params& params, const Work& work, int piece, float
 }
 
 // The cluster numbers the pieces across the slices, so that the warps' next ones go to different blocks.
-INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& shared, u32 slice,
+INLINE void add_up_in_cluster(const Params& params, const Task& task, Shared& shared, u32 slice,
                               const float4 (&pieces)[SLICE_PIECES]) {
   const u32 lane = lane_index(), splits = params.splits;
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
-    const Route route(i * SLICES + slice, splits, work.split);
-    send_or_keep(&shared.pieces()[route.slot][lane], pieces[i], shared.pieces_delivered, route.owner, work.split);
+    const Route route(i * VALUE_WARPS + slice, splits, task.split);
+    send_or_keep(&shared.pieces()[route.slot][lane], pieces[i], shared.pieces_delivered, route.owner, task.split);
   }
-  arrive_on(shared.pieces_delivered);
-  wait_on(shared.pieces_delivered, 0);
+  mbarrier::arrive(shared.pieces_delivered);
+  mbarrier::wait(shared.pieces_delivered, 0);
 #pragma unroll 1
-  for (u32 first = slice * splits; first + work.split < PIECES; first += SLICES * splits) {
-    const u32 number = first + work.split, piece = number % SLICES * SLICE_PIECES + number / SLICES;
+  for (u32 first = slice * splits; first + task.split < PIECES; first += VALUE_WARPS * splits) {
+    const u32 number = first + task.split, piece = number % VALUE_WARPS * SLICE_PIECES + number / VALUE_WARPS;
     const u32 head = piece % 2 * 8 + lane / 4;
     const float last = shared.shares_beside_sink[head];
     float4 sums = {};
@@ -128,15 +129,15 @@ INLINE void add_up_in_cluster(const Params& params, const Work& work, Shared& sh
                 sums.w + shares[i] * parts[i].w};
       }
     }
-    write_piece(params, work, piece, {sums.x * last, sums.y * last, sums.z * last, sums.w * last});
+    write_piece(params, task, piece, {sums.x * last, sums.y * last, sums.z * last, sums.w * last});
   }
 }
 
 // The value warps' part.
-INLINE void write_output(const Params& params, const Work& work, Shared& shared, u32 parity, u32 slice,
+INLINE void write_output(const Params& params, const Task& task, Shared& shared, u32 parity, u32 slice,
                          const SliceSums& sums) {
-  if (params.splits > 1) cluster_wait();
-  wait_on(shared.factored, parity);
+  if (params.splits > 1) cluster::wait();
+  mbarrier::wait(shared.factors_ready, parity);
   float4 pieces[SLICE_PIECES];
 #pragma unroll
   for (int i = 0; i < SLICE_PIECES; ++i) {
@@ -145,8 +146,8 @@ INLINE void write_output(const Params& params, const Work& work, Shared& shared,
     const float4 own = sums.pieces[i];
     pieces[i] = {own.x * first * last, own.y * first * last, own.z * first * last, own.w * first * last};
   }
-  arrive_on(shared.factors_read);
-  if (params.splits > 1) return add_up_in_cluster(params, work, shared, slice, pieces);
+  mbarrier::arrive(shared.factors_read);
+  if (params.splits > 1) return add_up_in_cluster(params, task, shared, slice, pieces);
 #pragma unroll
-  for (int i = 0; i < SLICE_PIECES; ++i) write_piece(params, work, slice * SLICE_PIECES + i, pieces[i]);
+  for (int i = 0; i < SLICE_PIECES; ++i) write_piece(params, task, slice * SLICE_PIECES + i, pieces[i]);
 }

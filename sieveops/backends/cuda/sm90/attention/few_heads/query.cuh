@@ -1,36 +1,29 @@
-// Brings a row's queries into each scorer's registers. What meets fp8 keys becomes fp16, which they widen to in one
+// Brings a row's queries into each score warp's registers. What meets fp8 keys becomes fp16, which they widen to in one
 // instruction a pair, scaled by a power of two to fit it.
 #pragma once
-#include "sm90/attention/few_heads/layout.cuh"
+#include "sm90/attention/few_heads/shared.cuh"
 
 // Beside fp8 dimensions the registers have no room for the others, which stay in shared memory.
 constexpr int HELD_DIM = QUANTIZED ? FP8_DIM : KEY_DIM;
 using Query = u32[HELD_DIM / 16][4];
 
-// Read anew at each use, so that what a row's start and end derive from it is not held in registers between them.
-INLINE u32 scorer_thread() {
-  u32 thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
-
-// The scorers' threads, 8 to a head.
-INLINE int head_of_octet() { return scorer_thread() / 8; }
-INLINE int place_in_octet() { return scorer_thread() % 8; }
+// The score warps' threads, 8 to a head. What a row's start and end derive from these is not held between them.
+INLINE int head_of_octet() { return registers::fresh_thread_index() / 8; }
+INLINE int place_in_octet() { return registers::fresh_thread_index() % 8; }
 
 // A thread's 8 dimensions out of every 64.
-struct QueryShare {
+struct QueryChunks {
   static constexpr int CHUNKS = KEY_DIM / 64;
   const u16 *front, *tail;
   uint4 chunks[CHUNKS];
 
-  INLINE QueryShare(const Params& params, const Work& work)
-      : front(query_at(params, work.row, work.first_head + head_of_octet(), 0)),
-        tail(query_at(params, work.row, work.first_head + head_of_octet(), KEY_DIM - TAIL_DIM)) {}
+  INLINE QueryChunks(const Params& params, const Task& task)
+      : front(query_at(params, task.row, task.first_head + head_of_octet(), 0)),
+        tail(query_at(params, task.row, task.first_head + head_of_octet(), KEY_DIM - TAIL_DIM)) {}
 
   INLINE void prefetch() const {
-    prefetch_to_l2(front + min(place_in_octet(), CHUNKS - 2) * 64);
-    prefetch_to_l2(tail);
+    memory::prefetch(front + min(place_in_octet(), CHUNKS - 2) * 64);
+    memory::prefetch(tail);
   }
 
   INLINE void fetch() {
@@ -59,7 +52,7 @@ struct QueryShare {
     if (QUANTIZED && part == 0) shared.query_unscales[head_of_octet()] = power_of_two(shift);
     const float scale = power_of_two(2 * EXPONENT_BIAS - shift);
     const auto narrow = [scale](u32 pair) {
-      return pack_fp16(bf16_to_float(pair) * scale, __uint_as_float(pair & 0xffff0000u) * scale);
+      return codec::pack_fp16(codec::bf16_to_float(pair) * scale, __uint_as_float(pair & 0xffff0000u) * scale);
     };
 #pragma unroll
     for (int i = 0; i < CHUNKS; ++i) {
@@ -77,7 +70,7 @@ struct QueryShare {
 };
 
 INLINE void load_query_step(const Shared& shared, int dim, u32 (&words)[4]) {
-  load_matrices(words, shared_address(shared.query[lane_index() % 16]) + lane_index() / 16 * 16 + 2 * dim);
+  matrix::load(words, shared_address(shared.query[lane_index() % 16]) + lane_index() / 16 * 16 + 2 * dim);
 }
 
 INLINE void load_query(const Shared& shared, Query& query) {

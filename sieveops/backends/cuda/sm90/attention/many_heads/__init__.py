@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import cache
 
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Keys, Plan, Shape, kernel_spec, resident_clusters
+from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
+from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Plan, Shape, kernel_spec, resident_clusters
 
 _HEADS = 64
 _TILE = 64
@@ -12,13 +13,13 @@ _THREADS = 384
 _SHARED_BYTES = 227 << 10
 
 
-def variants(keys: Keys) -> Iterator[KernelSpec]:
+def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     yield _spec(keys)
 
 
 def plans(shape: Shape) -> Iterator[Plan]:
     spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
-    clusters, tile_microseconds = shape.rows * head_groups, 2.1 if shape.keys.quantized else 1.6
+    clusters, tile_microseconds = shape.rows * head_groups, 2.1 if shape.keys.fp8_dim else 1.6
     for splits in range(1, MOST_SPLITS + 1):
         if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
             tiles = -(-shape.columns // (_TILE * splits))
@@ -35,5 +36,5 @@ def invariant_plan(shape: Shape) -> Plan:
 
 
 @cache
-def _spec(keys: Keys) -> KernelSpec:
+def _spec(keys: KeyLayout) -> KernelSpec:
     return kernel_spec("many_heads", keys, _SHARED_BYTES, "HGMMA")

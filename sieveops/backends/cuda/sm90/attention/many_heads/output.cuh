@@ -16,24 +16,24 @@ INLINE void write_statistics(const Params& params, int row, int head, const Head
 }
 
 // Writes the statistics of a score thread's two heads, for an unsplit row, and returns their output's factors.
-INLINE float2 finish_heads(const Params& params, const Work& work, const Softmax& softmax, int warp) {
+INLINE float2 finish_heads(const Params& params, const Task& task, const Softmax& softmax, int warp) {
   float factors[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const HeadSummary summary = softmax.summary(i);
-    const int head = work.first_head + warp * 16 + i * 8 + lane_index() / 4;
+    const int head = task.first_head + warp * 16 + i * 8 + lane_index() / 4;
     if (head >= params.heads || lane_index() % 4) continue;
-    write_statistics(params, work.row, head, summary);
+    write_statistics(params, task.row, head, summary);
     factors[i] = output_factor(params, head, summary);
   }
   return {factors[0], factors[1]};
 }
 
 // A value warp of an unsplit row turns its 16 heads by 256 dimensions into whole lines, in its group of a spent stage.
-INLINE void write_sums(const Params& params, const Work& work, u32 stage, const float (&sums)[128], float2 factors,
+INLINE void write_sums(const Params& params, const Task& task, u32 stage, const float (&sums)[128], float2 factors,
                        int warp) {
   constexpr int ROW_BYTES = GROUP_BYTES / 16;
-  const int lane = lane_index(), first = work.first_head + warp % 4 * 16;
+  const int lane = lane_index(), first = task.first_head + warp % 4 * 16;
   const u32 group = stage + warp * GROUP_BYTES, own = group + lane % 16 * ROW_BYTES + (lane / 16 ^ lane % 8) * 16;
 #pragma unroll
   for (int step = 0; step < 16; ++step) {
@@ -41,16 +41,16 @@ INLINE void write_sums(const Params& params, const Work& work, u32 stage, const 
       const float factor = i % 2 ? factors.y : factors.x;
       return pack_elements(sums[step * 8 + 2 * i] * factor, sums[step * 8 + 2 * i + 1] * factor);
     };
-    store_matrices((own ^ step % 4 * 32) + step / 4 * LINE_BYTES, pair(0), pair(1), pair(2), pair(3));
+    matrix::store((own ^ step % 4 * 32) + step / 4 * LINE_BYTES, pair(0), pair(1), pair(2), pair(3));
   }
   __syncwarp();
-  u16* out = params.out.at(work.row, first) + warp / 4 * 256 + lane * 8;
+  u16* out = params.out.at(task.row, first) + warp / 4 * 256 + lane * 8;
 #pragma unroll 1
   for (int row = 0; row < 16; row += 4) {
     uint4 chunks[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      chunks[i] = load_shared_chunk(group + (row + i) * ROW_BYTES + (lane ^ (row + i) % 8) * 16);
+      chunks[i] = memory::load_shared(group + (row + i) * ROW_BYTES + (lane ^ (row + i) % 8) * 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i, out += params.out.head_stride)
       if (first + row + i < params.heads) *reinterpret_cast<uint4*>(out) = chunks[i];

@@ -1,7 +1,6 @@
 // The score warpgroup: it keeps a task's queries in registers, and turns each tile of keys into softmax weights.
 #pragma once
 #include "sm90/attention/many_heads/merge.cuh"
-#include "sm90/attention/many_heads/wgmma.cuh"
 
 constexpr int REGISTER_STEPS = VALUE_DIM / 16 - 1;
 
@@ -16,31 +15,32 @@ INLINE void take_queries(Queries& queries, Shared& shared, u32 stage, int warp) 
   if constexpr (ROPE) {
     uint4 chunks[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) chunks[i] = load_shared_chunk(stage + PANEL_OFFSET + (i * 128 + threadIdx.x) * 16);
+    for (int i = 0; i < 4; ++i) chunks[i] = memory::load_shared(stage + PANEL_OFFSET + (i * 128 + threadIdx.x) * 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) reinterpret_cast<uint4*>(shared.query_rope)[i * 128 + threadIdx.x] = chunks[i];
   }
   const int head = warp * 16 + lane_index() % 16, side = lane_index() / 16;
   const auto chunk = [&](int step) { return stage + step / 4 * ATOM_BYTES + (in_groups(head, side) ^ step % 4 * 32); };
-  shared.query_end[side][head] = load_shared_chunk(chunk(REGISTER_STEPS));
+  shared.query_end[side][head] = memory::load_shared(chunk(REGISTER_STEPS));
 #pragma unroll
-  for (int step = 0; step < REGISTER_STEPS; ++step) load_matrices(queries[step], chunk(step));
+  for (int step = 0; step < REGISTER_STEPS; ++step) matrix::load(queries[step], chunk(step));
 }
 
 INLINE void issue_scores(float (&scores)[32], const Queries& queries, const Shared& shared, u32 stage) {
-  const u64 keys = matrix_descriptor(stage, 16, GROUP_BYTES, Swizzle::bytes128);
-  const u64 query_end = matrix_descriptor(shared_address(shared.query_end), HEADS * 16, 8 * 16, Swizzle::none);
+  const u64 keys = wgmma::descriptor(stage, 16, GROUP_BYTES, wgmma::Swizzle::bytes128);
+  const u64 query_end = wgmma::descriptor(shared_address(shared.query_end), HEADS * 16, 8 * 16, wgmma::Swizzle::none);
   const u64 query_rope = panel_descriptor(shared_address(shared.query_rope));
   const auto keys_at = [keys](int step) { return keys + step / 4 * (ATOM_BYTES / 16) + step % 4 * 2; };
-  wgmma_fence();
-  score_keys<false>(scores, queries[0], keys);
-  score_keys(scores, query_end, keys_at(REGISTER_STEPS));
+  wgmma::fence();
+  wgmma::m64n64k16<OPERAND, false>(scores, queries[0], keys);
+  wgmma::m64n64k16<OPERAND>(scores, query_end, keys_at(REGISTER_STEPS));
 #pragma unroll
   for (int step = 0; step < (ROPE ? 4 : 0); ++step)
-    score_keys(scores, query_rope + step * 2, panel_descriptor(stage + PANEL_OFFSET) + step * 2);
+    wgmma::m64n64k16<OPERAND>(scores, query_rope + step * 2, panel_descriptor(stage + PANEL_OFFSET) + step * 2);
 #pragma unroll
-  for (int step = 1; step < REGISTER_STEPS; ++step) score_keys<true>(scores, queries[step], keys_at(step));
-  wgmma_commit();
+  for (int step = 1; step < REGISTER_STEPS; ++step)
+    wgmma::m64n64k16<OPERAND, true>(scores, queries[step], keys_at(step));
+  wgmma::commit();
 }
 
 INLINE void scale_and_mask(float (&scores)[32], float scale, u64 seen) {
@@ -58,56 +58,56 @@ INLINE void store_weights(const float (&weights)[32], u32 stage, int warp) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     const auto pair = [&](int i) { return pack_elements(weights[step * 8 + 2 * i], weights[step * 8 + 2 * i + 1]); };
-    store_matrices(row ^ step * 32, pair(0), pair(1), pair(2), pair(3));
+    matrix::store(row ^ step * 32, pair(0), pair(1), pair(2), pair(3));
   }
 }
 
-INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& queries, Ring& ring, int tiles,
-                           int warp) {
+INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& queries, PipelineState& pipeline,
+                           int tiles, int warp) {
   Softmax softmax;
-  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
-    const u32 stage = shared_address(shared.stages[ring.stage]);
+  for (int tile = 0; tile < tiles; ++tile, pipeline.advance()) {
+    const u32 stage = shared_address(shared.stages[pipeline.stage]);
     float scores[32], factors[2];
-    await(shared.filled[ring.stage], ring.parity);
-    async_proxy_fence();  // in the value warps it would also wait for their next copies
+    mbarrier::wait(shared.full[pipeline.stage], pipeline.parity);
+    copy::fence_async_proxy();  // in the value warps it would also wait for their next copies
     issue_scores(scores, queries, shared, stage);
-    if (HOLDS_WEIGHTS && tile > 0) arrive(shared.scored[ring.previous()]);
-    const u64 seen = *reinterpret_cast<const u64*>(shared.seen[ring.stage]);
-    wgmma_wait<0>();
-    pin_registers(scores);
+    if (HOLDS_WEIGHTS && tile > 0) mbarrier::arrive(shared.weights_ready[pipeline.previous()]);
+    const u64 seen = *reinterpret_cast<const u64*>(shared.seen[pipeline.stage]);
+    wgmma::wait<0>();
+    registers::fence(scores);
 
     scale_and_mask(scores, params.scale_log2, seen);
     softmax.raise(scores, factors);
-    if (lane_index() % 4 == 0) shared.factors[ring.stage][threadIdx.x / 4] = {factors[0], factors[1]};
-    named_sync(SCORE_BARRIER, 32 * SCORE_WARPS);  // every warp has read the rope that the weights replace
+    if (lane_index() % 4 == 0) shared.factors[pipeline.stage][threadIdx.x / 4] = {factors[0], factors[1]};
+    block::sync(SCORE_BARRIER, 32 * SCORE_WARPS);  // every warp has read the rope that the weights replace
     softmax.to_weights(scores);
     store_weights(scores, stage, warp);
     if (!HOLDS_WEIGHTS || tile == tiles - 1) {
-      async_proxy_fence();
-      arrive(shared.scored[ring.stage]);
+      copy::fence_async_proxy();
+      mbarrier::arrive(shared.weights_ready[pipeline.stage]);
     }
   }
   return softmax;
 }
 
 INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
-  Ring ring = {STAGES};
+  PipelineState pipeline = {STAGES};
   float2 factors = {};
-  for (u32 task = first_task(params), turn = 0;; task += gridDim.x, turn ^= 1) {
-    const u32 next_task = task + gridDim.x;
-    if (warp < 2 && is_task(params, next_task)) find_share(params, next_task, warp, shared.shares[turn ^ 1]);
-    await(shared.filled[ring.stage], ring.parity);
-    if (lane_index() % 4 == 0) shared.factors[ring.stage][threadIdx.x / 4] = factors;
-    if (!is_task(params, task)) return arrive(shared.scored[ring.stage]);
+  for (u32 task_id = first_task(params), side = 0;; task_id += gridDim.x, side ^= 1) {
+    const u32 next_id = task_id + gridDim.x;
+    if (warp < 2 && is_task(params, next_id)) find_range(params, next_id, warp, shared.ranges[side ^ 1]);
+    mbarrier::wait(shared.full[pipeline.stage], pipeline.parity);
+    if (lane_index() % 4 == 0) shared.factors[pipeline.stage][threadIdx.x / 4] = factors;
+    if (!is_task(params, task_id)) return mbarrier::arrive(shared.weights_ready[pipeline.stage]);
     Queries queries;
-    take_queries(queries, shared, shared_address(shared.stages[ring.stage]), warp);
-    arrive(shared.scored[ring.stage]);
-    ring.advance();
-    named_sync(SCORE_BARRIER, 32 * SCORE_WARPS);
+    take_queries(queries, shared, shared_address(shared.stages[pipeline.stage]), warp);
+    mbarrier::arrive(shared.weights_ready[pipeline.stage]);
+    pipeline.advance();
+    block::sync(SCORE_BARRIER, 32 * SCORE_WARPS);
 
-    const int tiles = tiles_of_task(params, task, shared.shares[turn]);
-    const Softmax softmax = score_tiles(params, shared, queries, ring, tiles, warp);
-    if (params.splits > 1) return weigh_blocks(params, work_of_task(params, task), shared, softmax, warp);
-    factors = finish_heads(params, work_of_task(params, task), softmax, warp);
+    const int tiles = tiles_of_task(params, task_id, shared.ranges[side]);
+    const Softmax softmax = score_tiles(params, shared, queries, pipeline, tiles, warp);
+    if (params.splits > 1) return weigh_blocks(params, task_at(params, task_id), shared, softmax, warp);
+    factors = finish_heads(params, task_at(params, task_id), softmax, warp);
   }
 }

@@ -3,8 +3,8 @@
 // A stage holds 64 keys or queries in 16 bits, as the swizzled atoms of 8 rows by 64 dimensions that wgmma reads. The
 // eight atoms of a group of 8 rows are adjacent, and each value warp fills one group.
 #pragma once
-#include "sm90/attention/fragments.cuh"
-#include "sm90/attention/many_heads/tasks.cuh"
+#include "include/wgmma.cuh"
+#include "sm90/attention/many_heads/scheduler.cuh"
 
 constexpr int THREADS = 384;
 constexpr int SCORE_WARPS = 4;
@@ -25,17 +25,16 @@ struct Shared {
   uint4 query_end[2][HEADS];  // the last 16 dimensions before the rope, for which the registers have no room
   // What the sums are multiplied by: before a tile's values are added, or beside queries before they are written.
   float2 factors[STAGES][HEADS / 2];
-  Shares shares[2];  // of the present task and the next, in turn
+  SourceRanges ranges[2];  // of the present task and the next, in turn
   alignas(8) u8 seen[STAGES][TILE / 8];
-  u64 filled[STAGES];  // the stage's rows are in place
-  u64 scored[STAGES];  // the score warps are done with them, and have left weights and factors
-  u64 summaries_delivered, pieces_delivered;
+  mbarrier::Barrier full[STAGES];           // the stage's rows are in place
+  mbarrier::Barrier weights_ready[STAGES];  // the score warps are done with them, and have left weights and factors
+  mbarrier::Barrier summaries_delivered, pieces_delivered;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+INLINE u64 panel_descriptor(u32 panel) { return wgmma::descriptor(panel, 16, ATOM_BYTES, wgmma::Swizzle::bytes128); }
 
 // The place of a row's 16-byte chunk in a panel, and in the first atom of its group.
 INLINE u32 in_panel(int row, int chunk) { return row * LINE_BYTES + ((chunk ^ row) & 7) * 16; }
 INLINE u32 in_groups(int row, int chunk) { return row / 8 * GROUP_BYTES + in_panel(row % 8, chunk); }
-
-INLINE void arrive(u64& barrier) { barrier_arrive(shared_address(&barrier)); }
-INLINE void await(u64& barrier, u32 parity) { barrier_wait(shared_address(&barrier), parity); }

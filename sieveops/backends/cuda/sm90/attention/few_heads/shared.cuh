@@ -1,28 +1,25 @@
 // The few-heads kernel's roles, and the shared memory through which they hand tiles on.
 #pragma once
 #include "sm90/attention/exchange.cuh"
-#include "sm90/attention/fragments.cuh"
 #include "sm90/attention/softmax.cuh"
 
 constexpr int HEADS = 16;
-constexpr int SCORERS = 4, SLICES = 8, LOADERS = 4;  // warps, in this order
-constexpr int THREADS = (SCORERS + SLICES + LOADERS) * 32;
-constexpr int SCORER_BARRIER = 1;
+constexpr int SCORE_WARPS = 4, VALUE_WARPS = 8, PRODUCERS = 4;  // warps, in this order
+constexpr int THREADS = (SCORE_WARPS + VALUE_WARPS + PRODUCERS) * 32;
+constexpr int SCORE_BARRIER = 1;
 
 constexpr int TILE = 32;
-constexpr int SLICE_DIM = VALUE_DIM / SLICES;
+constexpr int SLICE_DIM = VALUE_DIM / VALUE_WARPS;
 constexpr int KEY_GROUPS = TILE / 8;
 constexpr int KEY_STEPS = TILE / 16;
 // To keep ldmatrix free of bank conflicts, fp8 rows are an odd number of 16 bytes, and 16-bit rows are swizzled.
 constexpr int ROW_BYTES = QUANTIZED ? RECORD_BYTES | 16 : RECORD_BYTES;
 constexpr int QUERY_ROW_BYTES = 2 * KEY_DIM + 16;
 
-constexpr int FP8_DIM = CACHE == Format::fp8_v4 ? V4_FP8_DIM : QUANTIZED ? VALUE_DIM : 0;
-constexpr int SCALE_DIM = CACHE == Format::fp8_v4 ? 64 : 128;  // dimensions that share a scale
 constexpr int SCALES = QUANTIZED ? FP8_DIM / SCALE_DIM : 1;
-constexpr int SCALE_TERMS = CACHE == Format::fp8_mla ? 2 : 1;  // bf16 terms that add up to a scale
+constexpr int SCALE_TERMS = QUANTIZED && SCALE_ELEMENT == codec::FP32 ? 2 : 1;  // bf16 terms that add up to a scale
 // Where dimension 0 would lie in a record, were all dimensions 16 bits wide like those after the fp8 ones.
-constexpr u32 PLAIN_OFFSET = static_cast<u32>(CACHE == Format::fp8_mla ? ROPE_OFFSET - 2 * FP8_DIM : -FP8_DIM);
+constexpr u32 PLAIN_ORIGIN = static_cast<u32>(PLAIN_OFFSET - 2 * FP8_DIM);
 
 constexpr float LOWEST = -3e38f;  // finite, so that a masked score minus it is not NaN
 constexpr int EXPONENT_BIAS = 127;
@@ -62,21 +59,21 @@ using Piece = float4[32];
 static_assert(PIECES * sizeof(Piece) == sizeof(float[HEADS][VALUE_DIM]));
 
 struct StageBarriers {
-  u64 filled, weighted, drained;
-  u32 seen;  // a bit for each key; a byte from each loader
+  mbarrier::Barrier full, weights_ready, empty;
+  u32 seen;  // a bit for each key; a byte from each producer
 };
 
 // What is handed on once a row.
 struct RowState {
   alignas(16) u8 query[HEADS][QUERY_ROW_BYTES];
   float query_unscales[HEADS];
-  OwnKeys<float> scales[SCORERS][SCALES][4];
-  Summary scorer_summaries[SCORERS][HEADS];
+  OwnKeys<float> scales[SCORE_WARPS][SCALES][4];
+  Summary scorer_summaries[SCORE_WARPS][HEADS];
   Summary block_summaries[MOST_SPLITS][HEADS];
   // They turn the block's sums into its own output. The sink's stands apart, as their product may underflow.
   float2 factors[HEADS];
   float block_shares[MOST_SPLITS][HEADS], shares_beside_sink[HEADS];  // the same for the blocks' outputs
-  u64 factored, factors_read, summaries_delivered, pieces_delivered;
+  mbarrier::Barrier factors_ready, factors_read, summaries_delivered, pieces_delivered;
 };
 
 constexpr int STAGE_BYTES = TILE * ROW_BYTES;
@@ -87,7 +84,7 @@ struct alignas(128) BesideTiles : RowState {
   StageBarriers barriers[STAGES];
 };
 
-// A split row's ring is shorter and leaves room for the pieces, so that they can come while the block still works.
+// A split row's pipeline is shorter and leaves room for the pieces, so that they can come while the block still works.
 constexpr int SPLIT_STAGES = (SHARED_BYTES - sizeof(BesideTiles) - SLOTS * sizeof(Piece)) / STAGE_BYTES;
 
 struct Shared : BesideTiles {
@@ -95,25 +92,22 @@ struct Shared : BesideTiles {
 
   INLINE Piece* pieces() { return reinterpret_cast<Piece*>(tiles[SPLIT_STAGES]); }
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && SPLIT_STAGES >= SCORERS);
+static_assert(sizeof(Shared) <= SHARED_BYTES && SPLIT_STAGES >= SCORE_WARPS);
 
-INLINE int ring_length(const Params& params) { return params.splits > 1 ? SPLIT_STAGES : STAGES; }
+INLINE int pipeline_stages(const Params& params) { return params.splits > 1 ? SPLIT_STAGES : STAGES; }
 
-// Clusters take the rows' groups of heads in turn. A cluster of several blocks has only one.
-struct Turn {
-  u32 item;
+// Clusters take the tasks in turn. A cluster of several blocks has only one.
+struct Scheduler {
+  u32 task_id;
   u32 parity = 0;
 
-  INLINE explicit Turn(const Params& params) {
-    asm("mov.u32 %0, %%clusterid.x;" : "=r"(item));
-    item += params.first_task;
-  }
-  INLINE bool remains(const Params& params) const { return item < params.end_task; }
-  INLINE void advance() { item += gridDim.x, parity ^= 1; }
-  INLINE Work work(const Params& params) const {
-    const u32 row = params.head_groups == 1 ? item : item / params.head_groups;
-    return {static_cast<int>(row), static_cast<int>(item - row * params.head_groups) * HEADS,
-            static_cast<int>(cluster_rank())};
+  INLINE explicit Scheduler(const Params& params) : task_id(cluster::index() + params.first_task) {}
+  INLINE bool has_task(const Params& params) const { return task_id < params.end_task; }
+  INLINE void advance() { task_id += gridDim.x, parity ^= 1; }
+  INLINE Task task(const Params& params) const {
+    const u32 row = params.head_groups == 1 ? task_id : task_id / params.head_groups;
+    return {static_cast<int>(row), static_cast<int>(task_id - row * params.head_groups) * HEADS,
+            static_cast<int>(cluster::rank())};
   }
 };
 
@@ -121,19 +115,3 @@ struct Turn {
 INLINE u32 place_in_stage(int key, u32 byte) { return key * ROW_BYTES + (QUANTIZED ? byte : byte ^ key % 8 * 16); }
 
 INLINE float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
-
-INLINE void wait_on(const u64& barrier, u32 parity) { barrier_wait(shared_address(&barrier), parity); }
-
-INLINE void arrive_on(u64& barrier) { barrier_arrive(shared_address(&barrier)); }
-
-template <bool FP16 = CACHE == Format::fp16>
-INLINE void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(TYPE)                                                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (FP16) MMA("f16");
-  else MMA("bf16");
-#undef MMA
-}

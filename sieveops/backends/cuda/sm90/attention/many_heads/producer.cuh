@@ -2,13 +2,6 @@
 #pragma once
 #include "sm90/attention/many_heads/shared.cuh"
 
-// The lane's index, read anew at each use: addresses worked out ahead of the loop would spill.
-INLINE u32 fresh_lane() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
-
 // Eight lanes copy a row, so a lane has a part in two of its group's rows.
 struct Records {
   const u8* of_pass[2];
@@ -25,22 +18,22 @@ INLINE Records spread_records(const KeyAddress& address) {
 // Copies a row of 16-bit values whose last 64 lie at `tail`. An absent row becomes zeros.
 INLINE void copy_row(u32 stage, int warp, int pass, const void* row, const void* tail, bool present) {
   constexpr int ATOMS = KEY_DIM / 64;
-  const int chunk = fresh_lane() % 8;
+  const int chunk = registers::fresh_lane_index() % 8;
   const u32 place = stage + in_panel(row_of_pass(pass), chunk);
 #pragma unroll
   for (int atom = 0; atom < ATOMS; ++atom) {
     const u32 to = atom < GROUP_ATOMS ? warp * GROUP_BYTES + atom * ATOM_BYTES : PANEL_OFFSET + warp * ATOM_BYTES;
     const u8* from = atom < ATOMS - 1 ? static_cast<const u8*>(row) + atom * LINE_BYTES : static_cast<const u8*>(tail);
-    copy_async<16>(place + to, from + chunk * 16, present);
+    copy::async(place + to, from + chunk * 16, present);
   }
 }
 
-INLINE void fetch_queries(const Params& params, const Work& work, u32 stage, int warp) {
+INLINE void fetch_queries(const Params& params, const Task& task, u32 stage, int warp) {
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
-    const int head = work.first_head + warp * 8 + row_of_pass(pass);
-    const u16* tail = query_at(params, work.row, head, KEY_DIM - TAIL_DIM);
-    copy_row(stage, warp, pass, query_at(params, work.row, head, 0), tail, true);
+    const int head = task.first_head + warp * 8 + row_of_pass(pass);
+    const u16* tail = query_at(params, task.row, head, KEY_DIM - TAIL_DIM);
+    copy_row(stage, warp, pass, query_at(params, task.row, head, 0), tail, true);
   }
 }
 
@@ -54,7 +47,7 @@ INLINE void fetch_plain_keys(const Records& records, u32 stage, int warp) {
 
 // A quantised record is copied as the whole lines of memory that it touches, each to the key's row of one atom:
 // copies that shift bytes within a line take several times as long. It is then widened in place.
-constexpr bool V4 = CACHE == Format::fp8_v4;
+constexpr bool PLAIN_VALUES = FP8_DIM < VALUE_DIM;  // whether the last 64 values are 16 bits wide
 constexpr int FIRST_RAW_ATOM = 2;
 constexpr int SEGMENTS = VALUE_DIM / LINE_BYTES;
 
@@ -66,7 +59,7 @@ INLINE u32 shifts_of(const Records& records) {
 }
 
 INLINE void fetch_quantized_keys(const Records& records, const KeyAddress& address, u32 stage, int warp) {
-  const u32 lane = fresh_lane(), own = lane % 8 * 16;
+  const u32 lane = registers::fresh_lane_index(), own = lane % 8 * 16;
   const u32 group = stage + warp * GROUP_BYTES;
 #pragma unroll
   for (int pass = 0; pass < 2; ++pass) {
@@ -78,30 +71,30 @@ INLINE void fetch_quantized_keys(const Records& records, const KeyAddress& addre
     for (int line = 0; line < ceil_div(RECORD_BYTES + LINE_BYTES - 16, LINE_BYTES); ++line) {
       const int left = RECORD_BYTES - line * LINE_BYTES;
       if ((line > 0 || first >= 0) && (left >= LINE_BYTES || first < left))
-        copy_async<16>(to + line * ATOM_BYTES, from + line * LINE_BYTES, record);
+        copy::async(to + line * ATOM_BYTES, from + line * LINE_BYTES, record);
     }
   }
-  if (V4 && lane < 8)
-    copy_async<V4_SCALE_BYTES>(group + in_panel(lane, 0), address.record + address.scales_offset, address.record);
+  if (SCALES_APART && lane < 8)
+    copy::async_cached<SCALE_SECTION_BYTES>(group + in_panel(lane, 0), address.record + address.scales_offset,
+                                            address.record);
 }
 
 INLINE uint4 scaled(uint4 pairs, float factor) {
-  const auto times = [factors = pack_bf16(factor, factor)](u32 pair) {
+  const auto times = [factors = codec::pack_bf16(factor, factor)](u32 pair) {
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
     return pair;
   };
   return {times(pairs.x), times(pairs.y), times(pairs.z), times(pairs.w)};
 }
 
-// Eight e4m3 bytes, the first pair of words or else the second, as bf16 that are 2^120 times too small: the sign and
-// the other 7 bits just move.
+// Eight e4m3 bytes, the first pair of words or else the second, as bf16 that are 2^120 times too small.
 INLINE uint4 moved_bits(uint2 first, uint2 second, bool takes_second) {
-  const auto pair = [takes_second](u32 low, u32 high, u32 sign_extended_bytes) {
-    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(sign_extended_bytes + takes_second * 0x4444));
-    return low * 16 & 0x87f087f0u;
+  const auto pair = [takes_second](u32 low, u32 high, u32 selector) {
+    return codec::e4m3_bits_as_bf16(low, high, selector + takes_second * codec::SECOND_WORD);
   };
-  return {pair(first.x, second.x, 0x9180), pair(first.x, second.x, 0xb3a2), pair(first.y, second.y, 0x9180),
-          pair(first.y, second.y, 0xb3a2)};
+  constexpr u32 EARLY = codec::select_bytes(0, 1), LATE = codec::select_bytes(2, 3);
+  return {pair(first.x, second.x, EARLY), pair(first.x, second.x, LATE), pair(first.y, second.y, EARLY),
+          pair(first.y, second.y, LATE)};
 }
 
 // Widens the keys of one pass. A lane takes 16 dimensions of each segment of 128.
@@ -113,37 +106,37 @@ INLINE void widen_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
   const u32 to = group + odd_atom * ATOM_BYTES + in_panel(key, chunk % 4 * 2 + odd_atom);
   const auto load_raw = [&](int line, u32 byte) {
     byte += shift;
-    return load_shared_chunk(group + (FIRST_RAW_ATOM + line) * ATOM_BYTES + key * LINE_BYTES + byte +
-                             byte / LINE_BYTES * (ATOM_BYTES - LINE_BYTES));
+    return memory::load_shared(group + (FIRST_RAW_ATOM + line) * ATOM_BYTES + key * LINE_BYTES + byte +
+                               byte / LINE_BYTES * (ATOM_BYTES - LINE_BYTES));
   };
-  const uint4 scales = V4 ? load_shared_chunk(group + in_panel(key, 0)) : load_raw(MLA_SCALES_OFFSET / LINE_BYTES, 0);
+  const uint4 scales = SCALES_APART ? memory::load_shared(group + in_panel(key, 0)) : load_raw(FP8_DIM / LINE_BYTES, 0);
   const u32 scale_words[SEGMENTS] = {scales.x, scales.y, scales.z, scales.w};
-  const u64 v4_scales = (scales.x | u64{scales.y} << 32) >> odd_atom * 8;
+  const u64 scale_bytes = (scales.x | u64{scales.y} << 32) >> odd_atom * 8;
   uint4 raw[SEGMENTS];
   raw[0] = load_raw(0, chunk * 16);
-  constexpr int TAIL = V4 ? V4_FP8_DIM : ROPE_OFFSET;  // 64 dimensions in bf16, which only move
-  uint4 tail;
-  if (V4 || ROPE) tail = load_raw(TAIL / LINE_BYTES, TAIL % LINE_BYTES + chunk * 16);
+  uint4 tail;  // of the 64 dimensions in bf16, which only move
+  if (PLAIN_VALUES || ROPE) tail = load_raw(PLAIN_OFFSET / LINE_BYTES, PLAIN_OFFSET % LINE_BYTES + chunk * 16);
   raw[1] = load_raw(1, chunk * 16);
   __syncwarp();
-  const u32 tail_atom = V4 ? group + GROUP_BYTES - ATOM_BYTES : stage + PANEL_OFFSET + warp * ATOM_BYTES;
-  if (V4 || ROPE) store_shared_chunk(tail_atom + in_panel(key, chunk), tail);
+  const u32 tail_atom = PLAIN_VALUES ? group + GROUP_BYTES - ATOM_BYTES : stage + PANEL_OFFSET + warp * ATOM_BYTES;
+  if (PLAIN_VALUES || ROPE) memory::store_shared(tail_atom + in_panel(key, chunk), tail);
   u32 lacking_chunks = 0;
 #pragma unroll
   for (int segment = 0; segment < SEGMENTS; ++segment) {
     if (segment + 2 < SEGMENTS) raw[segment + 2] = load_raw(segment + 2, chunk * 16);
     if (segment == 2) __syncwarp();  // from here on, writes land on the last two segments' bytes
-    if (V4 && segment == SEGMENTS - 1 && odd_atom) break;
-    float factor = V4 ? ue8m0_to_float(v4_scales >> segment * 16 & 0xff) : __uint_as_float(scale_words[segment]);
+    if (PLAIN_VALUES && segment == SEGMENTS - 1 && odd_atom) break;
+    float factor = SCALE_ELEMENT == codec::UE8M0 ? codec::ue8m0_to_float(scale_bytes >> segment * 16 & 0xff)
+                                                 : __uint_as_float(scale_words[segment]);
     if (fabsf(factor) > 128.0f) lacking_chunks |= 3 << 2 * segment;
     else factor *= LACKING;
     const uint2 low = {raw[segment].x, raw[segment].y}, high = {raw[segment].z, raw[segment].w};
-    store_shared_chunk(to + segment * 2 * ATOM_BYTES, scaled(moved_bits(low, high, odd_atom), factor));
-    store_shared_chunk((to ^ 16) + segment * 2 * ATOM_BYTES, scaled(moved_bits(high, low, odd_atom), factor));
+    memory::store_shared(to + segment * 2 * ATOM_BYTES, scaled(moved_bits(low, high, odd_atom), factor));
+    memory::store_shared((to ^ 16) + segment * 2 * ATOM_BYTES, scaled(moved_bits(high, low, odd_atom), factor));
   }
   for (; lacking_chunks; lacking_chunks &= lacking_chunks - 1) {
     const u32 index = __ffs(lacking_chunks) - 1, at = (to ^ index % 2 * 16) + index / 2 * 2 * ATOM_BYTES;
-    store_shared_chunk(at, scaled(load_shared_chunk(at), LACKING));
+    memory::store_shared(at, scaled(memory::load_shared(at), LACKING));
   }
 }
 
@@ -151,5 +144,6 @@ INLINE void widen_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
 INLINE void widen_keys(u32 stage, int warp, u32 shifts) {
   __syncwarp();
 #pragma unroll
-  for (int pass = 0; pass < 2; ++pass) widen_pass(stage, warp, pass, fresh_lane(), shifts >> 8 * pass & 0xff);
+  for (int pass = 0; pass < 2; ++pass)
+    widen_pass(stage, warp, pass, registers::fresh_lane_index(), shifts >> 8 * pass & 0xff);
 }

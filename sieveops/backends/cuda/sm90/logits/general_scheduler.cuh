@@ -1,8 +1,8 @@
 // Divides general.cu's work among blocks, from the lengths themselves.
 //
 // A request's rows are cut into groups of GROUP_ROWS. A segment is a run of a group's rows that see the same keys: all
-// of them, unless `starts` differ. Laid end to end, the segments' tiles form one line, weighted by cost. Every block
-// adds up that line for itself and takes an equal share, so blocks exchange nothing.
+// of them, unless `starts` differ. Every block adds up the cost of all the segments' tiles for itself and
+// takes an equal share, so blocks exchange nothing.
 #pragma once
 #include "sm90/logits/params.cuh"
 
@@ -40,7 +40,8 @@ INLINE int first_group(const Params& params, int request) {
 }
 
 INLINE int request_of_group(const Params& params, int group) {
-  if (!params.batch.bounds) return params.first_request + (params.groups_each == 1 ? group : group / params.groups_each);
+  if (!params.batch.bounds)
+    return params.first_request + (params.groups_each == 1 ? group : group / params.groups_each);
   int low = 0;
 #pragma unroll 1
   for (int span = params.batch.num_requests; span > 1; span -= span / 2) {
@@ -104,7 +105,7 @@ INLINE bool advance(const Params& params, Segment& segment, int end_group) {
   return true;
 }
 
-struct PlanScratch {
+struct SchedulerScratch {
   Cost warp_costs[WARPS];
   Segment segment;  // the share begins in this one or a later one
   Cost budget;
@@ -112,13 +113,13 @@ struct PlanScratch {
 };
 
 // What is left of a block's share.
-struct Cursor {
+struct Scheduler {
   Segment segment;
   Cost budget;  // from the start of the segment to the end of the share
   int tile, end_tile;
 
   // Skips to a segment with tiles left, and says whether the share has one.
-  INLINE bool settle(const Params& params, const PlanScratch& plan) {
+  INLINE bool find_tile(const Params& params, const SchedulerScratch& scratch) {
     while (tile >= end_tile) {
       if (end_tile >= 0) {
         budget -= segment.cost();
@@ -127,15 +128,15 @@ struct Cursor {
           return false;
         }
       }
-      tile = segment.tiles_within(budget - plan.share);
+      tile = segment.tiles_within(budget - scratch.share);
       end_tile = segment.tiles_within(budget);
     }
     return true;
   }
 };
 
-// All threads of the block call it, and all get the same cursor. Its budget is 0 if the block has no share.
-INLINE Cursor plan_share(const Params& params, PlanScratch& plan) {
+// All threads of the block call it, and all get the same scheduler. Its budget is 0 if the block has no share.
+INLINE Scheduler make_scheduler(const Params& params, SchedulerScratch& scratch) {
   const int groups_each = ceil_div<u32>(params.num_groups, THREADS);
   const int group = threadIdx.x * groups_each, end_group = min(group + groups_each, params.num_groups);
   Segment first = {};
@@ -149,13 +150,13 @@ INLINE Cursor plan_share(const Params& params, PlanScratch& plan) {
   }
 
   Cost total;
-  const Cost through = scan_block(own_cost, plan.warp_costs, total);
+  const Cost through = block::inclusive_sum(scratch.warp_costs, own_cost, total);
 
-  // Rounded up by more than the float's error, so that the shares cover the line.
+  // Rounded up by more than the float's error, so that the shares cover the total.
   const Cost share = static_cast<Cost>(__fdividef(static_cast<float>(total), gridDim.x) * 1.00001f) + 1;
   const Cost begin = share * blockIdx.x, offset = begin - (through - own_cost);
   if (begin >= total) return {};
-  if (offset >= 0 && offset < own_cost) plan.segment = first, plan.budget = offset + share, plan.share = share;
+  if (offset >= 0 && offset < own_cost) scratch.segment = first, scratch.budget = offset + share, scratch.share = share;
   __syncthreads();
-  return {plan.segment, plan.budget, 0, -1};
+  return {scratch.segment, scratch.budget, 0, -1};
 }
