@@ -3,7 +3,6 @@
 import argparse
 import os
 import platform
-from importlib import metadata
 
 import torch
 
@@ -13,12 +12,17 @@ from sieveops._dispatch.hardware import probe
 from sieveops._ops.catalog import OPS
 from sieveops._ops.explain import explain_sample
 from sieveops._ops.sample import Shape
+from sieveops._packages import installed_builds
 from sieveops._preferred import preferred_formats
 from sieveops._version import __version__
 from sieveops.backends.cuda import disk_cache
 from sieveops.dispatch import Backend, Explanation, backends
 
-_PACKAGES = ("triton", "cuda-bindings", "torch-npu")
+_SOURCES = {
+    "triton": "PyTorch's GPU builds bring it, or pip install 'sieveops[triton]'",
+    "cuda-bindings": "PyTorch's CUDA builds bring it, or pip install 'sieveops[cuda]'",
+    "torch-npu": "on Ascend, pip install 'sieveops[ascend]'",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         "sieveops": __version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
-        **{package: _version(package) for package in _PACKAGES},
+        **{name: _versions(name) or f"not installed ({source})" for name, source in _SOURCES.items()},
         "device": f"{device_name(device)}, chip {hardware.name}",
         "formats": f"kv {preferred.kv}, index {preferred.index}, query {preferred.query_dtype}",
         "kernel cache": disk_cache.folder(),
@@ -55,11 +59,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+def _versions(package: str) -> str:
+    """Several builds of one package have overwritten each other's files."""
+    found = installed_builds(package)
+    listed = " and ".join(version if name == package else f"{version} from {name}" for name, version in found.items())
+    return listed + (": they overwrite each other, so uninstall all and install one" if len(found) > 1 else "")
 
 
 def _state(backend: Backend, explanations: list[Explanation]) -> str:

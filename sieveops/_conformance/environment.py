@@ -2,7 +2,7 @@
 
 import os
 import platform
-from importlib import metadata, util
+from importlib import util
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from sieveops._conformance.case import QUICK, SMALL, Size
 from sieveops._conformance.runner import Runner
 from sieveops._dispatch.hardware import probe
 from sieveops._dispatch.overrides import parse
+from sieveops._packages import installed_builds
 from sieveops._version import __version__
 from sieveops.dispatch import backends
 
@@ -47,7 +48,7 @@ def describe_environment(runner: Runner) -> dict[str, Any]:
         raise ValueError(f"cannot use the device {runner.device!r}: {str(error).splitlines()[0]}") from error
     is_gpu = device.type == "cuda"
     versions = {"sieveops": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    versions |= {name: version for package in _PACKAGES for name, version in installed_builds(package).items()}
     hardware = {
         "device": str(device),
         "chip": probe(device).name,

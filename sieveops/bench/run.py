@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
 import torch
 
+from sieveops._packages import installed_builds
 from sieveops._version import __version__
 from sieveops.bench.case import Case
 from sieveops.bench.contender import chosen_backends, ours
@@ -27,7 +27,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "sieveops": __version__,
         "torch": torch.__version__,
         "cuda": torch.version.cuda,
-        "triton": next((each.version for each in metadata.distributions(name="triton")), None),
+        "triton": next(iter(installed_builds("triton").values()), None),
         "peers": describe_libraries() if is_gpu else {},
     }
 
