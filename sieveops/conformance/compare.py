@@ -17,6 +17,7 @@ from sieveops._conformance.oracles.rules import same_bits as same_bits
 from sieveops._conformance.oracles.sparse_attention import ATTENTION_MARGINS as ATTENTION_MARGINS
 from sieveops._conformance.oracles.sparse_attention import LSE_ABSOLUTE as LSE_ABSOLUTE
 from sieveops._conformance.oracles.sparse_attention import LSE_RELATIVE as LSE_RELATIVE
+from sieveops._conformance.oracles.sparse_attention import SCORE_MARGIN as SCORE_MARGIN
 from sieveops._conformance.oracles.sparse_attention import attention as attention
 from sieveops._conformance.oracles.store import stored as stored
 from sieveops._conformance.oracles.transform import TRANSFORM_MARGIN as TRANSFORM_MARGIN

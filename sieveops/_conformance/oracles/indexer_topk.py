@@ -8,7 +8,7 @@ from torch import Tensor, inf
 
 from sieveops._conformance.oracles.common import Rows
 from sieveops._conformance.oracles.indexer_logits import LOGIT_MARGIN, Logits, indexer_logits
-from sieveops._conformance.oracles.rules import beside, refuse, rounding, within
+from sieveops._conformance.oracles.rules import beside, refuse, rounding, underflow, within
 from sieveops._conformance.oracles.topk import topk
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
@@ -37,7 +37,7 @@ def picks(got: Tensor, want: Logits, k: int, scores: Tensor | None = None) -> No
         return
     # One more column stands for -1.
     values = torch.nn.functional.pad(want.values, (0, 1), value=-inf)
-    margins = torch.nn.functional.pad(LOGIT_MARGIN * want.magnitudes, (0, 1))
+    margins = torch.nn.functional.pad(LOGIT_MARGIN * want.magnitudes + underflow(torch.float32), (0, 1))
     ours, theirs = got.where(got >= 0, width), best.where(best >= 0, width)
     kth, where = values.gather(1, theirs).where(best >= 0, inf).min(1, keepdim=True)
     is_close = (values - kth).abs() <= margins + margins.gather(1, theirs.gather(1, where))

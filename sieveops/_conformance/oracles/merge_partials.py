@@ -18,15 +18,17 @@ def merge_partials(
 ) -> Attention:
     """`max` is that of the parts' lses."""
     outs, lses, sink = reachable(outs, lses, sink)
-    parts, logs = (
-        each.double() if isinstance(each, Tensor) else torch.stack(list(each)).double() for each in (outs, lses)
-    )
+    parts, logs = _stacked(outs), _stacked(lses)
     used = logs.isfinite()
     logs, parts = logs.where(used, -inf), parts.where(used[..., None], 0)
     lse = logs.logsumexp(0)
     shares = ((logs - lse).exp()[..., None] * sink_share(lse, sink)).where(used[..., None], 0)
     largest = torch.cat([logs, torch.full_like(lse, -inf)[None]]).amax(0)
     return Attention((shares * parts).sum(0), lse, largest, (shares * parts.abs()).sum(0))
+
+
+def _stacked(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    return parts.double() if isinstance(parts, Tensor) else torch.stack([part.double() for part in parts])
 
 
 def merged(out: Tensor, lse: Tensor, want: Attention) -> float:
