@@ -12,6 +12,7 @@ __all__ = [
     "current_gpu",
     "current_raw_stream",
     "dispatch_modes",
+    "is_autocast_on",
     "pytree",
     "storage_at",
 ]
@@ -24,6 +25,7 @@ def _needs_gpu_build(*_: Any) -> int:
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _needs_gpu_build)
 current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _needs_gpu_build)
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack  # how many tracers are watching
+is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast  # on every device at once
 storage_at = torch._C._construct_storage_from_data_pointer  # (address, device, bytes); it does not own the memory
 busy_wait = torch.cuda._sleep  # for so many cycles of the current stream

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from sieveops._conformance.ambient import ambient_states
 from sieveops._conformance.buffers import SAME_STRIDES, STYLES
 from sieveops._conformance.case import FULL, QUICK, SMALL, Cases
 from sieveops._conformance.shapes import uneven, with_batch
@@ -18,6 +19,7 @@ from sieveops._conformance.trial import Call, Trial, results_of, same_results
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.transforms import Rotary
+from sieveops._dispatch.selection import plans
 from sieveops._torch_internals import busy_wait
 from sieveops.conformance.compare import Mismatch
 
@@ -80,6 +82,17 @@ def _repeatable(t: Trial, builder: Builder) -> None:
     for _ in range(10 if t.device.type == "cuda" else 1):
         _restore(placed, call)
         same_results(_outcome(t, placed), first, "of a second run")
+
+
+def _ambient_state(t: Trial, builder: Builder) -> None:
+    call = builder(t)
+    expected = t.check(call)
+    for name, state in ambient_states(t.device).items():
+        placed = t.place(call)
+        plans.clear()  # so that what a backend prepares is prepared in this state
+        with state():
+            result = _outcome(t, placed)
+        same_results(result, expected, f"under {name}")
 
 
 def _same_shapes_elsewhere(t: Trial, builder: Builder) -> None:
@@ -243,6 +256,7 @@ def add_promises(
     for style in STYLES[1:]:
         size = SMALL if style in ("padded", "misaligned") else QUICK
         cases.add(f"layout/{style}", size, _layout, builder=tiny, style=style)
+    cases.add("promise/ambient_state", QUICK, _ambient_state, builder=tiny)
     cases.add("promise/torch_compile", FULL, _traced, builder=tiny)
     cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, builder=largest)
     if growing:

@@ -21,10 +21,8 @@ from sieveops._ops.catalog import OPS
 from sieveops._ops.explain import bind
 from sieveops._torch_internals import pytree
 from sieveops.conformance import compare, oracle
-from sieveops.dispatch import Explanation
+from sieveops.dispatch import Explanation, backends
 from sieveops.ops import explain
-
-_OUR_KERNELS = ("torch", "triton", "cuda", "cuda_sm90", "cuda_sm100")
 
 
 class DeclinedError(Exception):
@@ -78,11 +76,12 @@ class Trial:
         self._generator = torch.Generator(self.home).manual_seed(self.random.getrandbits(63))
         self.first_explanation: Explanation | None = None
         self.last_call = ""
+        self._ran_on: set[str] = set()
 
     @property
     def has_invariant_logits(self) -> bool:
-        """Only our own kernels promise that a logit's bits depend on nothing but its query row, weights and key."""
-        return self.backend in _OUR_KERNELS
+        """Whether one backend has run all calls so far, and declares `invariant_logits`. Two need not agree."""
+        return len(self._ran_on) == 1 and all(backends()[name].invariant_logits for name in self._ran_on)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.home)
@@ -174,6 +173,7 @@ class Trial:
         self.first_explanation = self.first_explanation or explanation
         if explanation.backend is None:
             raise DeclinedError(*objections_of(self.backend, explanation))
+        self._ran_on.add(explanation.backend.partition("+")[0])  # a composite's first part gives the logits
         return placed
 
     def launch(self, placed: Call) -> Any:

@@ -149,8 +149,10 @@ class Packet:
 
 def head_major(q: Tensor, q_rope: Tensor | None) -> Tensor:
     """Whole queries as `[H, T, dim]`, so that gathered shares need no second copy."""
-    whole = q if q_rope is None else torch.cat((q, q_rope), -1)
-    return whole.transpose(0, 1).contiguous()
+    if q_rope is None:
+        return q.transpose(0, 1).contiguous()
+    whole = q.new_empty((q.shape[1], q.shape[0], q.shape[2] + q_rope.shape[2]))
+    return torch.cat((q.transpose(0, 1), q_rope.transpose(0, 1)), 2, out=whole)  # `out=` is beyond autocast
 
 
 def attend_locally(

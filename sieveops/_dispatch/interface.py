@@ -108,6 +108,8 @@ class Backend:
         family: a name that selects this backend together with its relatives, such as "cuda".
         features: the optional arguments that it understands. Dispatch declines it for any other.
         elements: the kinds of stored number that it can decode. Dispatch declines it for a cache with any other.
+        invariant_logits: a promise that a logit's bits depend only on its query row, weights and key, and that
+            `indexer_topk` gives exact ties to the lowest position. Conformance holds a backend to it.
         verification: how far it has been checked, for `sieveops info`.
     """
 
@@ -115,6 +117,7 @@ class Backend:
     family: str | None = None
     features: frozenset[str] = frozenset()
     elements: frozenset[str] = frozenset({"bf16", "fp16", "fp32", "e4m3", "int8", "ue8m0"})
+    invariant_logits: bool = False
     verification: str = "not stated"
 
     def supports_combination(self, combination: Combination) -> Support:

@@ -60,6 +60,13 @@ def _stacked_shape(
     return (len(parts), *shape), parts[0]
 
 
+def _stacked(parts: Tensor | Sequence[Tensor]) -> Tensor:
+    if isinstance(parts, Tensor):
+        return parts
+    # With `out=` it is beyond autocast, which stays on while a call is traced.
+    return torch.stack(list(parts), out=parts[0].new_empty((len(parts), *parts[0].shape)))
+
+
 class _MergePartials(Op[MergePartialsCall]):
     def check(self, call: MergePartialsCall) -> Tensor:
         shape, main = _stacked_shape("outs", call.outs, "THD", None)
@@ -89,7 +96,7 @@ class _MergePartials(Op[MergePartialsCall]):
         )
 
     def allocate(self, call: MergePartialsCall) -> None:
-        call.outs, call.lses = (x if isinstance(x, Tensor) else torch.stack(x) for x in (call.outs, call.lses))
+        call.outs, call.lses = _stacked(call.outs), _stacked(call.lses)
         if call.out is None:
             call.out = call.outs.new_empty(call.outs.shape[1:])
         if call.out_lse is None:

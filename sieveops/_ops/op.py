@@ -17,7 +17,7 @@ from sieveops._dispatch.selection import Kernel, plans, select
 from sieveops._ops.library import LibraryOp
 from sieveops._ops.sample import Sample
 from sieveops._ops.signature import Signature
-from sieveops._torch_internals import current_gpu, dispatch_modes
+from sieveops._torch_internals import autocast_off, current_gpu, dispatch_modes, is_autocast_on
 
 Call = TypeVar("Call", bound=Record)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -96,6 +96,9 @@ class Op(Generic[Call]):
 
     def _run_eagerly(self, call: Call, backend: str | None, *, traceable: bool = True) -> None:
         """Checks and selection take longer than a launch too, so a call like an earlier one follows its plan."""
+        if is_autocast_on():  # it would round a backend's products, and it refuses to join the other 16-bit type
+            with autocast_off():
+                return self._run_eagerly(call, backend, traceable=traceable)
         try:
             key: Any = (self, backend, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
             plan = plans.get(key)

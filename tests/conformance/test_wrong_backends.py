@@ -11,6 +11,7 @@ import sieveops as so
 from sieveops._conformance.case import SMALL, choose
 from sieveops._conformance.cases import all_cases
 from sieveops._conformance.runner import Runner
+from sieveops.dispatch import Support, backends
 
 WRONG = {}
 
@@ -286,3 +287,33 @@ def test_a_wrong_backend_is_caught(fake_backend, name):
 def test_the_same_backend_passes_without_its_mistake(fake_backend, op):
     fake_backend(op, lambda call, right: right(call))
     assert list(failures_of(op)) == []
+
+
+def batch_dependent_logits(self, call):
+    backends()["torch"].indexer_logits(call)
+    call.out *= 1 + 2**-22 * len(call.q)
+
+
+@pytest.mark.parametrize("asked", ["auto", "fake"])
+@pytest.mark.parametrize(("declared", "status"), [(True, "failed"), (False, "passed")])
+def test_exactness_is_asked_of_the_backend_that_ran_if_it_declares_it(add_backend, asked, declared, status):
+    add_backend("fake", (), Support.yes(99), indexer_logits=batch_dependent_logits, invariant_logits=declared)
+    cases = choose(
+        all_cases(), SMALL, patterns=["indexer_logits/as_if_alone/2", "indexer_logits/prefill_equals_decode"]
+    )
+    assert [outcome.status for outcome in Runner("cpu").run_all(cases, [asked])] == [status] * 2
+
+
+def test_two_exact_backends_need_not_agree(add_backend):
+    def for_one_row(self, combination):
+        return Support.yes(99) if combination.rows_per_request == 1 else Support.no("needs one row")
+
+    members = {"indexer_logits": batch_dependent_logits, "supports_combination": for_one_row}
+    add_backend("fake", (), invariant_logits=True, **members)
+    (case,) = choose(all_cases(), SMALL, patterns=["indexer_logits/as_if_alone/2"])
+    assert Runner("cpu").run(case, "auto").status == "passed"
+
+
+def test_the_built_in_kernels_declare_exactness():
+    declaring = {name for name, backend in backends().items() if backend.invariant_logits}
+    assert declaring == {"torch", "triton", "cuda_sm90", "cuda_sm100"}

@@ -140,9 +140,11 @@ def _empty_requests(t: Trial, requests: int) -> None:
 def _as_if_alone(t: Trial, rows: int) -> None:
     call = logits(t, lengths=(517, 260), rows=rows, kind="paged")
     together, batch = t.check(call), call["batch"]
-    for row in range(2 * rows) if t.has_invariant_logits else ():
+    for row in range(2 * rows):
         one, table = slice(row, row + 1), batch.block_table[row // rows][None]
         alone = t.run(call.but(q=call["q"][one], weights=call["weights"][one], batch=Batch(batch.lengths[one], table)))
+        if not t.has_invariant_logits:
+            return
         compare.same_bits(alone, together[one], f"row {row} alone")
 
 

@@ -29,6 +29,7 @@ class OpModule(Protocol):
 
 class CudaBackend(TableBackend):
     family = "cuda"
+    invariant_logits = True
     chips: tuple[str, ...]
 
     def __init__(self, ops: Mapping[str, OpModule]) -> None:

@@ -55,6 +55,7 @@ TORCH_OPS = {
 class TorchBackend(TableBackend):
     name = "torch"
     elements = Backend.elements | {"e2m1"}
+    invariant_logits = True
     verification = "conformance suite run on a CPU"
 
     def supports_combination(self, combination: Combination) -> Support:

@@ -67,7 +67,7 @@ def _method(op: str) -> Callable[[Any], None]:
 def triton_problem() -> str | None:
     """Why the installed Triton cannot be used, if so. It imports Triton."""
     if "triton" not in sys.modules and find_spec("triton") is None:
-        return "needs the triton package, which is not installed"
+        return "needs the triton package: PyTorch's GPU builds bring it, or pip install 'sieveops[triton]'"
     version = import_module("triton").__version__
     if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TRITON:
         return f"needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, got {version}"
@@ -92,6 +92,7 @@ def _interpreter_problem() -> str | None:
 
 class TritonBackend(TableBackend):
     name = "triton"
+    invariant_logits = True
     verification = "run on an H100, with every chip's tile sizes; compiled for the other chips"
 
     def __init__(self) -> None:

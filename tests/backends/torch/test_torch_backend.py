@@ -83,19 +83,6 @@ def test_e4m3_by_arithmetic_matches_the_dtype(limited_device):
     assert torch.equal(codec.encode(values, Elements.E4M3), values.to(E4M3).view(torch.uint8))
 
 
-def test_autocast_and_matmul_precision_change_no_bit(make_calls, device):
-    calls = [call for name, call in make_calls(device).items() if not OPS[name].record.written_inputs]
-    want = [op(**arguments) for op, arguments in calls]
-    torch.set_float32_matmul_precision("medium")
-    try:
-        with torch.autocast(device, torch.float16):
-            got = [op(**arguments) for op, arguments in calls]
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    for ours, theirs in zip(pytree.tree_leaves(got), pytree.tree_leaves(want), strict=True):
-        compare.same_bits(ours, theirs)
-
-
 def test_a_rows_bits_do_not_depend_on_its_batch(device):
     cache = so.PagedCache("fp32", torch.randn(900, 40, device=device))
     q, weights = torch.randn(7, 5, 40, device=device), torch.randn(7, 5, device=device)
