@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
     pool = Pool(runner, jobs, args.timeout) if jobs > 0 else None
     names = backend_names(args.backend, "--backend")
     environment = pool.describe_environment() if pool else describe_environment(runner)
+    environment |= {"size": size.name.lower(), "filters": [*args.op, *args.case]}
 
     gpus = 0 if args.sanitizer else environment["hardware"]["gpus"]
     runnable = [case for case in cases if case.gpus <= gpus]

@@ -27,7 +27,7 @@ def check_plot(path: Path) -> None:
         raise ValueError(f"--plot must end in one of {', '.join(kinds)}; got {str(path)!r}")
 
 
-def plot(report: Report, path: Path) -> None:
+def plot(report: Report, path: Path, metadata: dict[str, str] | None = None) -> None:
     """Times span decades, so each row's bars are scaled to its longest and labelled in microseconds."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
@@ -48,7 +48,7 @@ def plot(report: Report, path: Path) -> None:
         middles.append(end + (bars - 1) / 2)
         end += bars + 0.7
     figure.set_size_inches(8.5, 1.3 + _INCHES_A_BAR * end)
-    axes.set_yticks(middles, list(map(_in_words, by_row)), fontsize=9)
+    axes.set_yticks(middles, list(map(in_words, by_row)), fontsize=9)
     axes.set(xticks=[], xlim=(0, 1.26), ylim=(end - 0.7, -1))
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -61,10 +61,10 @@ def plot(report: Report, path: Path) -> None:
     handles = [Patch(color=color, label=label) for label, color in legend.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150, metadata=metadata)
 
 
-def _in_words(name: str) -> str:
+def in_words(name: str) -> str:
     """Spells "step-h16-b8" as "step, 16 heads, batch 8"."""
     parts = name.replace("prefill-", "prefill ").split("-")
     return ", ".join(
