@@ -47,4 +47,4 @@ def accept_greedy(draft_tokens: Tensor, target_tokens: Tensor, lengths: Tensor) 
 
 
 def _leading_true(mask: Tensor) -> Tensor:
-    return ((~mask).cumsum(1) == 0).sum(1, dtype=torch.int32)
+    return ((~mask).cumsum(1, dtype=torch.int32) == 0).sum(1, dtype=torch.int32)

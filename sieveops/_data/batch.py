@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sieveops._data import checks as check
 from sieveops._data.cache import PagedCache
+from sieveops._data.ordering import count_not_above
 from sieveops._data.tensors import as_int32
 from sieveops._torch_internals import pytree
 
@@ -120,25 +121,31 @@ class Batch:
 
     def row_requests(self, num_rows: int) -> Tensor:
         """Each row's request as int64 `[num_rows]`. A padding row gets the nearest request; its length is 0."""
-        rows = torch.arange(num_rows, device=self.lengths.device)
+        return self._requests_of(self._row_numbers(num_rows)).long()
+
+    def _row_numbers(self, num_rows: int) -> Tensor:
+        """In int32, like all arithmetic on rows: Ascend divides int64 on a slow side processor."""
+        return torch.arange(num_rows, dtype=torch.int32, device=self.lengths.device)
+
+    def _requests_of(self, rows: Tensor) -> Tensor:
         if self.cu_seqlens_q is None:
-            return rows // max(num_rows // max(self.num_requests, 1), 1)
-        after = torch.searchsorted(self.cu_seqlens_q.long().contiguous(), rows, right=True)
-        return (after - 1).clamp(0, max(self.num_requests - 1, 0))
+            return rows // max(rows.shape[0] // max(self.num_requests, 1), 1)
+        return (count_not_above(as_int32(self.cu_seqlens_q), rows) - 1).clamp(0, max(self.num_requests - 1, 0))
 
     def _owned_lengths(self, num_rows: int) -> Tensor:
-        rows = torch.arange(num_rows, device=self.lengths.device)
-        requests = self.row_requests(num_rows)
+        rows, lengths = self._row_numbers(num_rows), as_int32(self.lengths)
+        requests = self._requests_of(rows)
         if self.cu_seqlens_q is None:
-            rows_each = num_rows // self.num_requests
-            first, end = requests * rows_each, (requests + 1) * rows_each
+            ends, is_owned = (requests + 1) * (num_rows // self.num_requests), None
         else:
-            bounds = as_int32(self.cu_seqlens_q).long()
-            first, end = bounds[requests], bounds[requests + 1]
-        lengths = as_int32(self.lengths).long()
+            bounds = as_int32(self.cu_seqlens_q)
+            ends = bounds[1:].index_select(0, requests)
+            is_owned = (bounds.index_select(0, requests) <= rows) & (rows < ends)
         if self.is_causal:
-            lengths = (lengths[requests] - (end - 1 - rows)) // self.compress_ratio
-        return torch.where((first <= rows) & (rows < end), lengths, 0)
+            lengths = lengths.index_select(0, requests).clamp(min=0) - (ends - 1 - rows)
+            if self.compress_ratio > 1:
+                lengths = lengths // self.compress_ratio
+        return lengths if is_owned is None else torch.where(is_owned, lengths, 0)
 
     def _capacity(self, cache: PagedCache) -> int:
         return cache.num_slots if self.block_table is None else self.block_table.shape[1] * cache.page_size

@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from sieveops._data.checks import INT32_MAX
+
 
 def locate_slots(field: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """A contiguous 2-D view of the memory that a field spans, and the rows of it that make up each slot.
+    """A contiguous 2-D view of the memory that a field spans, and the rows of it that make up each int64 slot.
 
     Indexing the strided field itself would have Ascend copy the whole cache first.
     """
@@ -17,8 +19,11 @@ def locate_slots(field: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     )
     unit = math.gcd(page_step, token_step, width) if step == 1 else 1
     span = (num_pages - 1) * page_step + (page_size - 1) * token_step + (width - 1) * step + 1
-    pages = slots // page_size
-    firsts = pages * (page_step // unit) + (slots - pages * page_size) * (token_step // unit)
+    firsts = slots * (token_step // unit)
+    if gap := (page_step - page_size * token_step) // unit if num_pages > 1 else 0:
+        # Ascend divides int64 on a slow side processor.
+        pages = (slots.int() if num_pages * page_size <= INT32_MAX else slots) // page_size
+        firsts += pages.long() * gap
     pieces = torch.arange(width // unit, device=slots.device) * step
     return field.as_strided((span // unit, unit), (unit, 1)), (firsts[..., None] + pieces).view(-1)
 

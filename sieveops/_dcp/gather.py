@@ -8,6 +8,7 @@ from sieveops._data import checks as check
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache, check_cache
 from sieveops._data.fields import read_field
+from sieveops._data.ordering import count_not_above, largest_by_group
 from sieveops._data.tensors import as_int32
 from sieveops._dcp.group import all_gather, check_group
 from sieveops._dcp.shard import Shard
@@ -64,10 +65,11 @@ class Prefix:
         self._batch, self._shard, self._num_tokens = batch, shard, num_tokens
         self._max_length = num_tokens if batch.max_length is None else min(batch.max_length, num_tokens)
         wanted = _request_lengths(batch).clamp(0, self._max_length)
-        self._starts = (wanted.cumsum(0) - wanted).clamp(max=num_tokens)
+        before = _running_total(wanted, batch.num_requests * self._max_length) - wanted
+        self._starts = before.clamp(max=num_tokens).int()
         self._lengths = torch.minimum(wanted, num_tokens - self._starts)
-        self._shares = Shard(0, shard.world_size, shard.interleave).local_lengths(self._lengths).long()
-        self._share_starts = self._shares.cumsum(0) - self._shares
+        self._shares = Shard(0, shard.world_size, shard.interleave).local_lengths(self._lengths)
+        self._share_starts = _running_total(self._shares, num_tokens) - self._shares
         self._sent_tokens = min(num_tokens, num_tokens // shard.world_size + batch.num_requests * shard.interleave)
 
     def read(self, cache: PagedCache) -> Tensor:
@@ -76,7 +78,7 @@ class Prefix:
         if cache.num_pages == 0 or self._batch.num_requests == 0 or (table is not None and table.shape[1] == 0):
             return torch.zeros((self._sent_tokens, cache.layout.bytes_per_token), dtype=torch.uint8, device=device)
         requests, local = _locate(self._sent_tokens, self._share_starts, self._shares)
-        pages, offsets = local // cache.page_size, local % cache.page_size
+        pages, offsets = (local // cache.page_size).long(), local % cache.page_size
         if table is not None:
             pages = torch.where(pages < table.shape[1], table[requests, pages.clamp(max=table.shape[1] - 1)], -1)
         inside = pages.clamp(0, cache.num_pages - 1)
@@ -85,7 +87,8 @@ class Prefix:
         else:
             parts = [read_field(field, inside * cache.page_size + offsets) for field in _fields(cache)]
         records = torch.cat([part.view(torch.uint8) for part in parts], 1)
-        return records.masked_fill_((inside != pages)[:, None], 0)
+        records.view(torch.int8).masked_fill_((inside != pages)[:, None], 0)  # Ascend refuses uint8 here
+        return records
 
     def assemble(self, received: Tensor, like: PagedCache, page_size: int) -> PagedCache:
         """The packed cache, from every rank's `read`."""
@@ -99,10 +102,11 @@ class Prefix:
         world_size, interleave = self._shard.world_size, self._shard.interleave
         runs = positions // interleave
         local = runs // world_size * interleave + positions % interleave
-        sources = runs % world_size * self._sent_tokens + self._share_starts[requests] + local
-        unused = positions >= self._lengths[requests]
-        records = received.flatten(0, 1).index_select(0, sources.masked_fill_(unused, 0))
-        records = records.masked_fill_(unused[:, None], 0).view(num_pages, page_size, -1)
+        sources = (runs % world_size).long() * self._sent_tokens + self._share_starts[requests] + local
+        used = positions < self._lengths[requests]
+        records = received.flatten(0, 1).index_select(0, torch.where(used, sources, 0))
+        records.view(torch.int8).masked_fill_(~used[:, None], 0)
+        records = records.view(num_pages, page_size, -1)
         fields = [field.view(torch.uint8) for field in _fields(packed)]
         for field, part in zip(fields, records.split([field.shape[2] for field in fields], 2), strict=True):
             field.copy_(part)
@@ -116,12 +120,12 @@ class Prefix:
             if batch.num_requests == 0:
                 return Batch(lengths, max_length=max_length)
             requests = batch.row_requests(num_rows)
-            lengths = torch.minimum(lengths, self._lengths[requests].int())
-            return Batch(lengths, starts=self._starts[requests].int(), max_length=max_length)
+            lengths = torch.minimum(lengths, self._lengths[requests])
+            return Batch(lengths, starts=self._starts[requests], max_length=max_length)
         table = None
         if batch.num_requests != 1:
             positions = torch.arange(max_length, dtype=torch.int32, device=batch.lengths.device)
-            table = torch.where(positions < self._lengths[:, None], self._starts.int()[:, None] + positions, -1)
+            table = torch.where(positions < self._lengths[:, None], self._starts[:, None] + positions, -1)
         return Batch.causal(
             batch.lengths,
             table,
@@ -132,20 +136,22 @@ class Prefix:
 
 
 def _request_lengths(batch: Batch) -> Tensor:
-    """The most that any row of each request sees, as int64 `[B]`."""
+    """The most that any row of each request sees, as int32 `[B]`."""
     if batch.is_causal:
-        return as_int32(batch.lengths).long() // batch.compress_ratio
-    lengths = torch.zeros(batch.num_requests, dtype=torch.int64, device=batch.lengths.device)
-    if batch.num_requests == 0:
-        return lengths
+        return as_int32(batch.lengths) // batch.compress_ratio
     rows = batch.lengths.shape[0]
-    return lengths.scatter_reduce_(0, batch.row_requests(rows), batch.row_lengths(rows).long(), "amax")
+    return largest_by_group(batch.row_lengths(rows), batch.row_requests(rows), batch.num_requests)
+
+
+def _running_total(counts: Tensor, bound: int) -> Tensor:
+    """In int32 if a total of `bound` fits, since Ascend sums int64 on a slow side processor."""
+    return counts.cumsum(0, dtype=torch.int32 if bound <= check.INT32_MAX else torch.int64)
 
 
 def _locate(count: int, starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """The run that holds each of `count` places, and the place within it. Places past the end go to the last run."""
-    places = torch.arange(count, device=starts.device)
-    runs = torch.searchsorted(starts + lengths, places, right=True).clamp(max=starts.shape[0] - 1)
+    places = torch.arange(count, dtype=torch.int32, device=starts.device)
+    runs = count_not_above(starts + lengths, places).clamp(max=starts.shape[0] - 1)
     return runs, places - starts[runs]
 
 

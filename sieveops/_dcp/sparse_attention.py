@@ -1,5 +1,6 @@
 """`dcp.sparse_attention`: every rank attends to the chosen tokens that it owns, and one collective merges them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from sieveops import ops
 from sieveops._data import checks as check
 from sieveops._data.batch import Batch, check_batch
 from sieveops._data.cache import PagedCache
+from sieveops._data.key_source import KeySource
 from sieveops._dcp.group import all_gather, all_to_all, check_group
 from sieveops._dcp.shard import Shard
 from sieveops._ops.sparse_attention import SPARSE_ATTENTION, SparseAttentionCall
@@ -58,8 +60,6 @@ def sparse_attention(
     for name, layout in (("q_layout", q_layout), ("out_layout", out_layout)):
         if layout not in _LAYOUTS:
             raise ValueError(f"{name} must be 'replicated' or 'heads', got {layout!r}")
-    keys = Keys(cache, positions, counts, batch)
-    extra = None if extra_cache is None else Keys(extra_cache, extra_indices, extra_counts, extra_batch)  # type: ignore[arg-type]
 
     # Everything is checked before the first collective, so that a refused call leaves the group in step.
     call = SparseAttentionCall(
@@ -78,9 +78,8 @@ def sparse_attention(
     )
     SPARSE_ATTENTION.check(call)
     rows, heads, _ = q.shape
-    check_batch("batch", batch, rows, q.device)
-    if extra:
-        check_batch("extra_batch", extra.batch, rows, q.device)
+    for name, source in zip(("batch", "extra_batch"), call.sources, strict=False):
+        check_batch(name, source.batch, rows, q.device)  # type: ignore[arg-type]
     if q_layout == "heads":
         heads *= shard.world_size
     if out_layout == "heads":
@@ -96,30 +95,22 @@ def sparse_attention(
     if q_layout == "heads":
         q, q_rope = all_gather(head_major(q, q_rope), shard, group).flatten(0, 1).transpose(0, 1), None
     packet = Packet(rows, call.value_dim, q.dtype)
-    sent = attend_locally(packet, q, q_rope, call.scale, shard, keys, extra, batch_invariant, backend)
+    sent = attend_locally(packet, q, q_rope, call.scale, shard, call.sources, batch_invariant, backend)
     exchange = all_to_all if out_layout == "heads" else all_gather
     merged = ops.merge_partials(*packet.views(exchange(sent, shard, group)), sink=sink, out=out, backend=backend)
     return merged if return_lse else merged[0]
 
 
-@dataclass(slots=True)
-class Keys:
-    """The tokens of one cache that the rows attend to."""
-
-    cache: PagedCache
-    indices: Tensor | None
-    counts: Tensor | None
-    batch: Batch
-
-    def owned_by(self, shard: Shard, rows: int, backend: str | None) -> "Keys":
-        """One rank's part in local terms. Its indices come first in each row, so work follows their counts."""
-        batch = shard.local_batch(self.batch, rows, backend=backend)
-        indices, counts = self.indices, self.counts
-        if indices is None:
-            return Keys(self.cache, None, None if counts is None else shard.local_lengths(counts), batch)
-        if counts is not None:
-            indices = indices.masked_fill(torch.arange(indices.shape[1], device=indices.device) >= counts[:, None], -1)
-        return Keys(self.cache, *shard.localize(indices, backend=backend), batch)
+def _owned_by(shard: Shard, source: KeySource, rows: int, backend: str | None) -> KeySource:
+    """One rank's part in local terms. Its indices come first in each row, so work follows their counts."""
+    cache, indices, counts, batch = source
+    assert batch is not None
+    batch = shard.local_batch(batch, rows, backend=backend)
+    if indices is None:
+        return KeySource(cache, None, None if counts is None else shard.local_lengths(counts), batch)
+    if counts is not None:
+        indices = torch.where(torch.arange(indices.shape[1], device=indices.device) < counts[:, None], indices, -1)
+    return KeySource(cache, *shard.localize(indices, backend=backend), batch)
 
 
 @dataclass(slots=True)
@@ -161,15 +152,14 @@ def attend_locally(
     q_rope: Tensor | None,
     scale: float,
     shard: Shard,
-    keys: Keys,
-    extra: Keys | None = None,
+    sources: Sequence[KeySource],
     batch_invariant: bool = False,
     backend: str | None = None,
 ) -> Tensor:
     """This rank's partial result for every head, without the sink, as packets `[H, words]`."""
     rows, heads, _ = q.shape
-    keys = keys.owned_by(shard, rows, backend)
-    extra = extra and extra.owned_by(shard, rows, backend)
+    keys, *others = (_owned_by(shard, source, rows, backend) for source in sources)
+    extra = others[0] if others else None
     sent = packet.allocate(heads, q.device)
     out, lse = packet.views(sent)
     _, local_lse = ops.sparse_attention(

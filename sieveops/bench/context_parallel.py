@@ -14,8 +14,9 @@ from torch import Tensor
 
 from sieveops import ops
 from sieveops._data.batch import Batch
+from sieveops._data.key_source import KeySource
 from sieveops._dcp.indexer_topk import offer_candidates, pick_candidates
-from sieveops._dcp.sparse_attention import Keys, Packet, attend_locally
+from sieveops._dcp.sparse_attention import Packet, attend_locally
 from sieveops.bench.case import Case
 from sieveops.bench.clock import Clock, GraphClock
 from sieveops.bench.inputs import Inputs, Pools, make_inputs
@@ -47,7 +48,7 @@ class _Rank:
 
     def sparse_attention(self) -> Tensor:
         inputs = self._inputs
-        keys = Keys(inputs.cache, self._positions, None, self._batch)
+        keys = [KeySource(inputs.cache, self._positions, None, self._batch)]
         sent = attend_locally(self._packet, inputs.q, None, inputs.scale, self._shard, keys)
         ops.merge_partials(*self._packet.views(sent.unflatten(0, (self._shard.world_size, -1))))
         return sent

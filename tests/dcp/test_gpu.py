@@ -6,8 +6,9 @@ import torch.distributed as dist
 
 import sieveops as so
 from sieveops import dcp
+from sieveops._data.key_source import KeySource
 from sieveops._dcp.indexer_topk import offer_candidates, pick_candidates
-from sieveops._dcp.sparse_attention import Keys, Packet, attend_locally
+from sieveops._dcp.sparse_attention import Packet, attend_locally
 from sieveops.conformance import compare
 from tests.dcp.scenes import WHOLE, Scene
 
@@ -44,7 +45,7 @@ def test_eight_shards_equal_one_device_at_a_million_tokens(interleave, repeated)
         sent = []
         for shard in shards:
             cache, batch = held(latent, shard)
-            sent.append(attend_locally(packet, q, None, SCALE, shard, Keys(cache, positions, None, batch)))
+            sent.append(attend_locally(packet, q, None, SCALE, shard, [KeySource(cache, positions, None, batch)]))
         merged = so.merge_partials(*packet.views(torch.stack(sent)), sink=sink)
     cache, batch = held(latent, WHOLE)
     compare.verify(so.sparse_attention, merged, q, cache, positions, SCALE, batch=batch, sink=sink, return_lse=True)

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sieveops._data.batch import Batch
-from sieveops._data.cache import PagedCache
 from sieveops._data.chunks import runs
 from sieveops._data.fields import read_field
+from sieveops._data.key_source import KeySource
+from sieveops._data.ordering import marked_first
 from sieveops.backends.ascend import vendor
 from sieveops.backends.ascend.chips import LATENT, ROPE, Chip
 from sieveops.backends.ascend.routes import HERE, MAX_COLUMNS, MAX_ROPE_FREE_SLOTS, Keys, Route, Wants, choose
@@ -44,15 +44,8 @@ class _Part(NamedTuple):
 class _Source:
     """One cache with the arguments that say which of its tokens each row attends to."""
 
-    def __init__(
-        self,
-        call: SparseAttentionCall,
-        chip: Chip,
-        cache: PagedCache,
-        indices: Tensor | None,
-        counts: Tensor | None,
-        batch: Batch | None,
-    ) -> None:
+    def __init__(self, call: SparseAttentionCall, chip: Chip, source: KeySource) -> None:
+        cache, indices, counts, batch = source
         self._call, self._chip = call, chip
         self._cache, self._indices, self._counts = cache, indices, counts
         self._view = None if batch is None else RowView(batch, cache, len(call.q))
@@ -145,7 +138,7 @@ class _Source:
         if self._counts is not None:
             valid = valid & (ranks < self._counts[rows, None])
         slots = torch.where(valid, slots, -1).int()
-        return slots.gather(1, vendor.valid_first(valid)), valid.sum(1, dtype=torch.int32)
+        return slots.gather(1, marked_first(valid)), valid.sum(1, dtype=torch.int32)
 
     def _attend_flat(self, latent: Tensor, rope: Tensor, slots: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
         keys, key_rope = (plane.flatten(0, 1) for plane in self._planes)
@@ -241,9 +234,7 @@ def _join(joined: _Part, part: _Part) -> _Part:
 
 def sparse_attention(call: SparseAttentionCall, chip: Chip) -> None:
     num_rows, heads, _ = call.q.shape
-    sources = [_Source(call, chip, call.cache, call.indices, call.counts, call.batch)]
-    if call.extra_cache is not None:
-        sources.append(_Source(call, chip, call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch))
+    sources = [_Source(call, chip, source) for source in call.sources]
     sources = [source for source in sources if source.columns]
     paged = any(source.route in (Route.PROMISED, Route.PAGED) for source in sources)
     query_bytes = heads * (LATENT + ROPE) * (8 if paged else 20)

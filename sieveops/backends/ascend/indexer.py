@@ -14,6 +14,7 @@ from torch import Tensor
 from sieveops._data.cache import PagedCache
 from sieveops._data.chunks import runs
 from sieveops._data.elements import E4M3
+from sieveops._data.ordering import ascending_order, marked_columns, marked_first
 from sieveops.backends.ascend import vendor
 from sieveops.backends.ascend.chips import INDEX_DIM, Chip
 from sieveops.backends.torch import codec
@@ -23,11 +24,10 @@ from sieveops.dispatch import IndexerTopkCall
 
 _CAUSAL = 3
 _PER_TOKEN_AND_HEAD = 0
-_EXACT_IN_FP32 = 1 << 24
 
 
 def indexer_topk(call: IndexerTopkCall, chip: Chip) -> None:
-    num_rows, heads, _ = call.q.shape
+    (num_rows, heads, _), chip = call.q.shape, chip.under(vendor.cann_release())
     view = RowView(call.batch, call.cache, num_rows)
     pages = -(-view.limit // call.cache.page_size)
     row_bytes = (call.k + pages) * BYTES_PER_INDEX + chip.indexer_heads[-1] * INDEX_DIM * 4
@@ -45,7 +45,7 @@ def _pick(call: IndexerTopkCall, chip: Chip, view: RowView, rows: slice, pages: 
     table = call.batch.block_table[:, :pages].index_select(0, view.origins[rows])
     table, lengths, columns = _close_up(table, view.lengths[rows], call.cache)
     if len(call.q) > call.batch.num_requests:
-        query_ends, key_lengths = _causal_runs(view.origins[rows], lengths)
+        query_ends, key_lengths, table = _causal_runs(view.origins[rows], lengths, table)
     else:
         query_ends, key_lengths = vendor.count_from_one(len(lengths), lengths.device), lengths
     picks = _launch(
@@ -61,7 +61,7 @@ def _pick(call: IndexerTopkCall, chip: Chip, view: RowView, rows: slice, pages: 
         sparse_mode=_CAUSAL,
     )
     picks, present = _ascending(picks[:, 0], lengths[:, None], view.limit)
-    kept_pages = picks // page_size
+    kept_pages = (picks // page_size).long()
     return torch.where(present, picks + (columns.gather(1, kept_pages) - kept_pages) * page_size, -1)
 
 
@@ -70,27 +70,28 @@ def _close_up(table: Tensor, lengths: Tensor, cache: PagedCache) -> tuple[Tensor
     stored = (table >= 0) & (table < cache.num_pages)
     page_starts = torch.arange(table.shape[1], dtype=torch.int32, device=table.device) * cache.page_size
     lengths = ((lengths[:, None] - page_starts).clamp_(0, cache.page_size) * stored).sum(1, dtype=torch.int32)
-    columns = vendor.valid_first(stored)
+    columns = marked_first(stored)
     return table.gather(1, columns).clamp_(0, cache.num_pages - 1), lengths, columns
 
 
-def _causal_runs(origins: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Cumulative query lengths and key lengths of one request a row. A run's last row owns it; the others own none."""
+def _causal_runs(origins: Tensor, lengths: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Cumulative query lengths, key lengths and tables of one request a run, and then of empty ones: one a row."""
     continues = (origins[1:] == origins[:-1]) & (lengths[1:] == lengths[:-1] + 1) & (lengths[:-1] > 0)
-    continues = torch.cat((continues, continues.new_zeros(1)))
-    ends = vendor.count_from_one(len(lengths), lengths.device).masked_fill_(continues, 0)
-    return ends.float().cummax(0).values.int(), lengths.masked_fill(continues, 0)
+    (last_rows,), (is_run,) = marked_columns(~torch.cat((continues, continues.new_zeros(1)))[None], len(lengths))
+    ends = torch.where(is_run, last_rows.int() + 1, len(lengths))
+    return ends, torch.where(is_run, lengths.index_select(0, last_rows), 0), table.index_select(0, last_rows)
 
 
 def _launch(call: IndexerTopkCall, chip: Chip, rows: slice, **requests: Any) -> Tensor:
     values, _, scales, _ = call.cache.fields
     layout, dtype = call.cache.layout, call.q.dtype
     keys = values[:, :, None].view(dtype)
+    heads = chip.indexer_heads if scales is None else chip.quantized_indexer_heads
     # Padding goes through bytes, which every op takes.
-    query = vendor.pad_heads(call.q[rows].view(torch.int8), chip.indexer_heads).view(dtype)
-    weights = vendor.pad_heads(call.weights[rows], chip.indexer_heads)
+    query = vendor.pad_heads(call.q[rows].view(torch.int8), heads).view(dtype)
+    weights = vendor.pad_heads(call.weights[rows], heads)
     if layout.scales is None or scales is None:
-        weights = weights if chip.exact_ranking else _normalized(weights).to(dtype)
+        weights = weights if chip.takes_fp32_weights else _normalized(weights).to(dtype)
         return vendor.op(vendor.INDEXER)(query, keys, weights, **requests)[0]
     # Magnitudes ride in the query's scale, whose type is at least as precise as that of the weights.
     weights = _normalized(weights)
@@ -112,11 +113,11 @@ def _normalized(weights: Tensor) -> Tensor:
 
 
 def _ascending(picks: Tensor, lengths: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The picks in order as int64 (0 where there is none), and which exist. A short row gets all that it sees."""
+    """The picks in order (0 where there is none), and which exist. A short row gets all that it sees."""
     k = picks.shape[1]
     picks = torch.where(lengths <= k, torch.arange(k, dtype=torch.int32, device=picks.device), picks)
     picks = torch.where((picks >= 0) & (picks < lengths), picks, limit)
-    picks = (picks.float() if limit <= _EXACT_IN_FP32 else picks).sort(dim=1).values.long()
+    picks = picks.gather(1, ascending_order(picks, limit))
     present = picks < limit
     return picks.masked_fill_(~present, 0), present
 

@@ -8,7 +8,7 @@ import torch
 
 from sieveops._data.formats import FORMATS
 from sieveops.backends.ascend import vendor
-from sieveops.backends.ascend.chips import LATENT, PAGE_SIZES, Chip
+from sieveops.backends.ascend.chips import LATENT, LATEST_CANN, PAGE_SIZES, Chip
 
 MAX_COLUMNS = 8192  # of indices in one launch; wider rows are cut, and the parts joined by their statistics
 MAX_ROPE_FREE_SLOTS = 1 << 19  # a rope-free cache read in place needs a zero rope for every slot: 64 MiB of it
@@ -41,10 +41,11 @@ class Wants(NamedTuple):
 class Installed(NamedTuple):
     obstacle: Callable[[str], str | None]
     takes_sinks: Callable[[], bool]
+    cann_release: Callable[[], tuple[int, ...]]
 
 
-HERE = Installed(vendor.obstacle, vendor.takes_sinks)
-USUAL = Installed(lambda name: None, lambda: True)
+HERE = Installed(vendor.obstacle, vendor.takes_sinks, vendor.cann_release)
+USUAL = Installed(lambda name: None, lambda: True, lambda: LATEST_CANN)
 
 
 def choose(chip: Chip, installed: Installed, keys: Keys, wants: Wants) -> tuple[Route, str]:

@@ -103,12 +103,17 @@ def _indexer_objections(chip: Chip, installed: Installed, combination: Combinati
 
 
 def _indexer_notes(chip: Chip, installed: Installed, combination: Combination) -> Iterator[str]:
+    assert combination.cache is not None
+    chip, quantized = chip.under(installed.cann_release()), _is_quantized(combination.cache)
     yield "the vendor's indexer breaks ties in no promised order, and ranks NaN and infinite scores as it likes"
+    heads = vendor.padded_heads(combination.heads, chip.quantized_indexer_heads if quantized else chip.indexer_heads)
+    if heads != combination.heads:
+        yield f"its {combination.heads} heads are padded to {heads}"
     if not chip.exact_ranking:
         yield "it rounds scores to bf16 before ranking"
     if combination.dtype == torch.int8:
-        yield "it takes weights in fp16"
-    elif not chip.exact_ranking and combination.dtype in (torch.bfloat16, torch.float16):
+        yield "it takes weights in fp16" + (", and rounds each head's product to fp16" if chip.exact_ranking else "")
+    elif not quantized and not chip.takes_fp32_weights:
         yield f"it takes weights in {combination.dtype}"
 
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,13 @@ def takes_sinks() -> bool:
     return "sinks" in _argument_names(ATTENTION) and has_kernel(_SINKS_KERNEL)
 
 
+@cache
+def cann_release() -> tuple[int, ...]:
+    """Such as (9, 0); or (), which is below them all, if CANN does not say."""
+    version = import_module("torch_npu.utils").get_cann_version("CANN")
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def _argument_names(name: str) -> set[str]:
     return {argument.name for argument in op(name)._schema.arguments}
 
@@ -83,18 +92,16 @@ def _kernel_libraries() -> Iterator[Path]:
         yield Path(package, "op_api/lib/libcust_opapi.so")
 
 
+def padded_heads(heads: int, allowed: tuple[int, ...]) -> int:
+    return next(count for count in allowed if count >= heads)
+
+
 def pad_heads(tensor: Tensor, allowed: tuple[int, ...]) -> Tensor:
     """`[T, H, ...]` made contiguous, with zero heads up to the next allowed count."""
-    heads = tensor.shape[1]
-    missing = next(count for count in allowed if count >= heads) - heads
+    missing = padded_heads(tensor.shape[1], allowed) - tensor.shape[1]
     if missing == 0:
         return tensor.contiguous()
     return torch.cat((tensor, tensor.new_zeros((len(tensor), missing, *tensor.shape[2:]))), 1)
-
-
-def valid_first(valid: Tensor) -> Tensor:
-    """The columns of each row of `valid`, the true ones first and in order. An NPU sorts only floats fast."""
-    return (~valid).float().sort(dim=1, stable=True).indices
 
 
 def count_from_one(count: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.chunks import runs
+from sieveops._data.ordering import marked_columns
 from sieveops.backends.torch import limits
 from sieveops.backends.torch.storage import inside
 from sieveops.dispatch import LocalizeCall, ToSlotsCall, WindowIndicesCall
@@ -39,28 +40,22 @@ class RowView:
         return int(self.lengths[rows].max()) if limits.is_host(self.lengths.device) else self.limit
 
     def slots(self, rows: slice, positions: Tensor) -> Tensor:
-        """The slots of int64 positions in `[0, limit)`, whatever the rows' lengths. They may lie outside the cache."""
+        """The int64 slots of positions in `[0, limit)`, whatever the rows' lengths. They may lie outside the cache."""
         origins = self.origins[rows, None]
         if self._table is None:
             return origins + positions
-        page_size = self._cache.page_size
-        columns = positions // page_size
-        return self._table[origins, columns].long() * page_size + (positions - columns * page_size)
+        # Ascend divides int64, and indexes by tensors of unequal shapes, on a slow side processor.
+        page_size, positions = self._cache.page_size, positions.int()
+        pages = self._table[torch.broadcast_tensors(origins, (positions // page_size).long())]
+        return pages.long() * page_size + positions % page_size
 
     def translate(self, rows: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The int64 slots of any `positions [rows, K]`, and which of them their row sees."""
         seen = (positions >= 0) & (positions < self.lengths[rows, None])
         if self.limit == 0:
             return torch.zeros_like(seen, dtype=torch.int64), seen
-        slots = self.slots(rows, torch.where(seen, positions, 0).long())
+        slots = self.slots(rows, torch.where(seen, positions, 0))
         return slots, seen & inside(slots, self._cache)
-
-
-def marked_columns(marks: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The first `count` true columns of each row of `marks [T, N > 0]`, and which of those exist."""
-    ranks = torch.arange(1, count + 1, dtype=torch.int32, device=marks.device).repeat(len(marks), 1)
-    columns = torch.searchsorted(marks.cumsum(1, dtype=torch.int32), ranks)
-    return columns.clamp(max=marks.shape[1] - 1), columns < marks.shape[1]
 
 
 def _row_tiles(out: Tensor) -> list[slice]:
@@ -87,10 +82,10 @@ def localize(call: LocalizeCall) -> None:
         call.out_counts.zero_()
         return
     for rows in _row_tiles(call.out):
-        positions = call.positions[rows].long()
+        positions = call.positions[rows]
         blocks = positions // call.interleave
         owned = (positions >= 0) & (blocks % call.world_size == call.rank)
-        local = positions + (blocks // call.world_size - blocks) * call.interleave
+        local = blocks // call.world_size * call.interleave + positions % call.interleave
         columns, present = marked_columns(owned, width)
         call.out[rows] = torch.where(present, local.gather(1, columns), -1)
         call.out_counts[rows] = owned.sum(1)

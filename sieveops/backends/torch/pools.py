@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from sieveops._data.chunks import runs
+from sieveops._data.ordering import marked_columns
 from sieveops.backends.torch import limits
 from sieveops.backends.torch.attention import zero_if_empty
-from sieveops.backends.torch.indices import BYTES_PER_INDEX, marked_columns
+from sieveops.backends.torch.indices import BYTES_PER_INDEX
 from sieveops.dispatch import ExpandBlocksCall, PoolCall
 
 _BYTES_PER_ITEM = 24

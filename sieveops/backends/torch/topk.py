@@ -5,8 +5,9 @@ from torch import Tensor
 
 from sieveops._data.checks import INT32_MAX
 from sieveops._data.chunks import runs
+from sieveops._data.ordering import ascending_order, marked_columns
 from sieveops.backends.torch import limits
-from sieveops.backends.torch.indices import BYTES_PER_INDEX, marked_columns
+from sieveops.backends.torch.indices import BYTES_PER_INDEX
 from sieveops.dispatch import MergeTopkCall, TopkCall
 
 _BYTES_PER_SCORE = 32
@@ -58,8 +59,9 @@ def merge_topk(call: MergeTopkCall) -> None:
     if parts * each == 0:
         return _pick_nothing(call)
     for rows in runs(num_rows, limits.fitting((parts * each + call.k) * BYTES_PER_INDEX, call.out.device)):
-        positions, order = call.positions[:, rows].transpose(0, 1).flatten(1).contiguous().sort(dim=1, stable=True)
-        candidates = call.scores[:, rows].transpose(0, 1).flatten(1).gather(1, order)
+        positions, candidates = (each[:, rows].transpose(0, 1).flatten(1) for each in (call.positions, call.scores))
+        order = ascending_order(positions)
+        positions, candidates = positions.gather(1, order), candidates.gather(1, order)
         columns, present, scores = _pick(candidates, positions >= 0, call.k)
         call.out[rows] = torch.where(present, positions.gather(1, columns), -1)
         call.out_scores[rows] = scores

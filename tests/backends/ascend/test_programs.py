@@ -5,8 +5,9 @@ import torch
 
 import sieveops as so
 from sieveops import dcp, speculative
+from sieveops._data.key_source import KeySource
 from sieveops._dcp.indexer_topk import offer_candidates, pick_candidates
-from sieveops._dcp.sparse_attention import Keys, Packet, attend_locally
+from sieveops._dcp.sparse_attention import Packet, attend_locally
 from sieveops.conformance import compare
 from tests.backends.ascend import scenes
 from tests.backends.ascend.scenes import SCALE, ints
@@ -31,7 +32,7 @@ def test_context_parallel_decode_with_empty_shards(npu):
         offers = [offer_candidates(*query, *each, 2, shard) for each, shard in zip(indexes, shards, strict=True)]
         picks = pick_candidates(torch.stack(offers))
         sent = [
-            attend_locally(packet, q, None, SCALE, shard, Keys(cache, picks, None, batch))
+            attend_locally(packet, q, None, SCALE, shard, [KeySource(cache, picks, None, batch)])
             for (cache, batch), shard in zip(kvs, shards, strict=True)
         ]
         merged = so.merge_partials(*packet.views(torch.stack(sent)))

@@ -65,7 +65,7 @@ REMOVALS = {
         "a5", _Source._promised_requests, "indices[:, 0] < 0", "lengths == 0",
         attention.test_a_promised_row_may_be_blanked_as_padding),
     "3: compaction": Removal(
-        "a2 a3 a5", _Source._compacted_slots, ".gather(1, vendor.valid_first(valid))", "", HOLES),
+        "a2 a3 a5", _Source._compacted_slots, ".gather(1, marked_first(valid))", "", HOLES),
     "3: invalidation": Removal(
         "a2 a3", _Source._compacted_slots, "torch.where(valid, slots, -1)", "slots", HOLES),
     "3: a promised index past the length": Removal(
@@ -111,7 +111,7 @@ REMOVALS = {
     "scatter takes no uint8": Removal(
         "a2 a5", ascend._scatter_rows, "memory.dtype == torch.uint8", "False", STORE),
     "the indexer's order": Removal(
-        "a2 a5", _ascending, ".sort(dim=1).values", "", INDEXER),
+        "a2 a5", _ascending, ".gather(1, ascending_order(picks, limit))", "", INDEXER),
     "the indexer's short rows": Removal(
         "a2 a5", _ascending, "lengths <= k", "lengths < 0",
         indexer.test_a_short_row_gets_every_position_whatever_it_scores),

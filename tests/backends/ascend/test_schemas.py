@@ -12,12 +12,14 @@ from tests.backends.ascend.simulator.schemas import RELEASES
 pytestmark = pytest.mark.skipif(bool(on_wheel.SOC), reason="needs an environment without torch_npu")
 
 
-@pytest.mark.parametrize("release", ["2.9.0", "2.10.0.post4", "2.13.0", "2.14.0"])
+@pytest.mark.parametrize(
+    ("release", "cann"), [("2.9.0", "8.5.0"), ("2.10.0.post4", "9.1.0"), ("2.13.0", "9.0.0"), ("2.14.0", "9.1.0")]
+)
 @pytest.mark.parametrize("chip", ["a2", "a5"])
-def test_every_call_binds(chip, release):
+def test_every_call_binds(chip, release, cann):
     torch.manual_seed(0)
     reached = set()
-    with on_cpu.simulate(chip, RELEASES[release]) as kernels:
+    with on_cpu.simulate(chip, RELEASES[release], cann) as kernels:
         npu = Npu(chip, "cpu", kernels.launches)
 
         def run(*args, **kwargs):

@@ -72,6 +72,24 @@ def test_reasons_name_the_value(op, shape, reason):
     assert reason in reasons(explain_sample(op, KNOWN_HARDWARE["a2"], shape), "ascend_a2")
 
 
+@pytest.mark.parametrize(
+    ("cann", "format", "is_padded"),
+    [
+        ("8.5.0", "bf16", True),
+        ("9.0.0", "bf16", False),
+        ("9.0.0.beta1", "int8_index_split", True),
+        ("9.1.0", "int8_index_split", False),
+    ],
+)
+def test_index_heads_are_padded_as_the_release_of_cann_needs(cann, format, is_padded):
+    cache, batch = scenes.mixed_batch(format, dim=128)
+    arguments = (*scenes.index_query(cache, 6, heads=32), cache, batch, 16)
+    with on_cpu.simulate("a2", cann=cann) as kernels:
+        notes = reasons(so.explain(so.indexer_topk, *arguments), "ascend_a2")
+        so.indexer_topk(*arguments)
+    assert kernels.launches and ("32 heads are padded to 64" in notes) == is_padded
+
+
 def test_an_unknown_soc_falls_to_torch_and_says_what_to_do():
     explanation = explain_sample("sparse_attention", Hardware("npu", "npu", soc=202), Shape())
     assert explanation.backend == "torch"

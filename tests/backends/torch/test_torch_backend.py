@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sieveops as so
+from sieveops._data import ordering
 from sieveops._data.elements import E4M3, Elements
 from sieveops._data.formats import FORMATS
 from sieveops._ops.catalog import OPS
@@ -25,6 +26,7 @@ def limited_device(monkeypatch):
     """Has the CPU taken for an accelerator without float64 or fp8."""
     monkeypatch.setattr(limits, "has_every_dtype", lambda device: False)
     monkeypatch.setattr(limits, "is_host", lambda device: False)
+    monkeypatch.setattr(ordering, "searches_fast", lambda device: False)
 
 
 class RefuseWhatAnNpuLacks(TorchDispatchMode):

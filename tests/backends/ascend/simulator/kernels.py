@@ -102,8 +102,8 @@ class _Requests:
 class Kernels:
     """One method per op, with the arguments of its schema. `launches` records the calls."""
 
-    def __init__(self, chip: str) -> None:
-        self.chip, self.is_a5 = chip, chip == "a5"
+    def __init__(self, chip: str, cann: str) -> None:
+        self.chip, self.is_a5, self.cann = chip, chip == "a5", tuple(map(int, cann.split(".")[:2]))
         self.launches: list[Launch] = []
 
     def npu_sparse_flash_attention(
@@ -227,7 +227,8 @@ class Kernels:
 
     def npu_lightning_indexer(self, query, key, weights, return_value, sparse_count, **common):
         require(query.dtype in HALVES and key.dtype == query.dtype, "dtypes")
-        require(weights.dtype == query.dtype or (weights.dtype == torch.float32 and not self.is_a5), "weights' dtype")
+        takes_fp32 = not self.is_a5 and self.cann >= (9, 0)
+        require(weights.dtype == query.dtype or (weights.dtype == torch.float32 and takes_fp32), "weights' dtype")
         require(1 <= sparse_count <= 2048 or sparse_count in range(3072, 8193, 1024), f"sparse_count {sparse_count}")
         require(not return_value, "values on a paged cache")
         _dense(weights)
@@ -276,7 +277,9 @@ class Kernels:
         _dense(query, key)
         require((layout_query, layout_key) == ("TND", "PA_BSND"), "only paged keys are modelled")
         require(query.shape[2] == key.shape[3] == 128 and weights.shape == query.shape[:2], "shapes")
-        require(heads in (8, 16, 24, 32, 64) if self.is_a5 else heads <= 64, f"{heads} heads")
+        takes_fewer = self.cann >= ((9, 0) if key_scales is None else (9, 1))
+        allowed = (8, 16, 24, 32, 64) if self.is_a5 else range(1 if takes_fewer else 64, 65)
+        require(heads in allowed, f"{heads} heads")
         lengths = (actual_seq_lengths_query, actual_seq_lengths_key)
         requests = _Requests(query, key, (layout_query, layout_key), *lengths, block_table, sparse_mode)
         self.launches.append(Launch(name, *requests.launch))
@@ -290,7 +293,10 @@ class Kernels:
             positions = torch.arange(int(requests.visible[end - 1]) - 1, -1, -1)
             slots = requests.slots(torch.tensor(request), positions, positions >= 0)
             keys = key.view(torch.int8).flatten(0, 2)[slots].view(key.dtype).float()
-            scores = (weights[rows, None] @ (query[rows].float() @ keys.T).relu_())[:, 0]
+            products = (query[rows].float() @ keys.T).relu_()
+            if query.dtype == torch.int8 and not self.is_a5:
+                products = (products * 2**-10).half().float()
+            scores = (weights[rows, None] @ products)[:, 0]
             if key_scales is not None:
                 scores *= key_scales.view(-1)[slots]
             if self.is_a5:

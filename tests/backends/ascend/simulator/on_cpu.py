@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 import sieveops
+from sieveops._data import ordering
 from sieveops._dispatch import hardware as chips
 from sieveops.backends.ascend import vendor
 from sieveops.backends.torch import limits
@@ -22,6 +23,7 @@ LATEST = "2.14.0"
 def forget_the_machine() -> None:
     vendor.obstacle.cache_clear()
     vendor.takes_sinks.cache_clear()
+    vendor.cann_release.cache_clear()
     sieveops.reload_env()
 
 
@@ -36,21 +38,24 @@ def _define(library: torch.library.Library, text: str, kernels: Kernels) -> None
 
 
 @contextmanager
-def simulate(chip: str, schemas: Iterable[str] = RELEASES.get(LATEST, ())) -> Iterator[Kernels]:
-    kernels = Kernels(chip)
+def simulate(chip: str, schemas: Iterable[str] = RELEASES.get(LATEST, ()), cann: str = "9.1.0") -> Iterator[Kernels]:
+    kernels = Kernels(chip, cann)
     hardware, probe = chips.KNOWN_HARDWARE[chip]._replace(assumed=False), chips.probe
     with ExitStack() as stack:
         stack.callback(forget_the_machine)
         library = stack.enter_context(torch.library._scoped_library("npu", "DEF"))
         for text in schemas:
             _define(library, text, kernels)
-        sys.modules["torch_npu"] = ModuleType("torch_npu")
-        stack.callback(sys.modules.pop, "torch_npu", None)
+        for name in ("torch_npu", "torch_npu.utils"):
+            sys.modules[name] = ModuleType(name)
+            stack.callback(sys.modules.pop, name, None)
+        sys.modules["torch_npu.utils"].get_cann_version = lambda module: cann
         for name, module in list(sys.modules.items()):
             if name.startswith("sieveops.") and module is not chips and vars(module).get("probe") is probe:
                 stack.enter_context(mock.patch.object(module, "probe", lambda device: hardware))
         stack.enter_context(mock.patch.object(vendor, "has_kernel", lambda kernel: True))
         stack.enter_context(mock.patch.multiple(limits, is_host=lambda _: False, has_every_dtype=lambda _: False))
+        stack.enter_context(mock.patch.object(ordering, "searches_fast", lambda _: False))
         stack.enter_context(rules.enforced(chip))
         forget_the_machine()
         yield kernels

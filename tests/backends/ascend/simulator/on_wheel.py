@@ -18,7 +18,7 @@ from tests.backends.ascend.simulator.kernels import Kernels, require
 from tests.backends.ascend.simulator.rules import Rules, Violation
 
 CHIP_OF_SOC = {"Ascend910B3": "a2", "Ascend910_9391": "a3", "Ascend950PR_9599": "a5"}
-SOC = os.environ.get("SIMULATED_SOC")
+SOC, CANN = os.environ.get("SIMULATED_SOC"), os.environ.get("SIMULATED_CANN")
 _DTYPES = {
     0: torch.float32,
     1: torch.float16,
@@ -146,7 +146,7 @@ def start() -> Kernels:
 
     # So that no report or timing can pass for one from hardware.
     torch_npu.npu.get_device_name = lambda device=None: f"SIMULATED {SOC}"
-    kernels = Kernels(CHIP_OF_SOC.get(SOC, "unknown"))
+    kernels = Kernels(CHIP_OF_SOC.get(SOC, "unknown"), CANN)
     for kernel in cann_stubs.KERNELS:
         types = [_C_TYPES.get(kind, ctypes.c_void_p) for _, kind in cann_stubs.parameters(kernel)]
         hook = ctypes.CFUNCTYPE(ctypes.c_int, *types)(partial(_run_kernel, kernels, kernel))
