@@ -38,6 +38,11 @@ def _dense(*tensors: Tensor | None) -> None:
             require(tensor.is_contiguous(), "a strided tensor, which the vendor would copy")
 
 
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """In float64, which the host's setting for fp32 products does not reach."""
+    return (left.double() @ right.double()).float()
+
+
 class _Requests:
     """Checks a call's lengths and table, and gives each query row its request and visible length."""
 
@@ -210,12 +215,12 @@ class Kernels:
         keys = (
             read(requests.slots(requests.of_row[rows, None], indices, real)).masked_fill_(~real[..., None], 0).float()
         )
-        scores = (query.float() @ keys.mT * scale).masked_fill_(~in_softmax[:, None], -torch.inf)
+        scores = (_matmul(query, keys.mT) * scale).masked_fill_(~in_softmax[:, None], -torch.inf)
         peak = scores.amax(2)
         shares = (scores - peak[..., None]).exp_()
         total = shares.sum(2)
         divisor = total if sinks is None else total + (sinks - peak).exp()
-        out = (shares.to(query.dtype).float() @ keys[..., :512] / divisor[..., None]).to(query.dtype)
+        out = (_matmul(shares.to(query.dtype), keys[..., :512]) / divisor[..., None]).to(query.dtype)
 
         skipped = ~real.any(1)
         if self.is_a5:
@@ -293,10 +298,10 @@ class Kernels:
             positions = torch.arange(int(requests.visible[end - 1]) - 1, -1, -1)
             slots = requests.slots(torch.tensor(request), positions, positions >= 0)
             keys = key.view(torch.int8).flatten(0, 2)[slots].view(key.dtype).float()
-            products = (query[rows].float() @ keys.T).relu_()
+            products = _matmul(query[rows].float(), keys.T).relu_()
             if query.dtype == torch.int8 and not self.is_a5:
                 products = (products * 2**-10).half().float()
-            scores = (weights[rows, None] @ products)[:, 0]
+            scores = _matmul(weights[rows, None], products)[:, 0]
             if key_scales is not None:
                 scores *= key_scales.view(-1)[slots]
             if self.is_a5:
