@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton.lib.language import MINUS_INFINITY, blocks, only_if, span, store_float, widen
-from sieveops.backends.triton.lib.launch import Device, Launch, Strided, strided
-from sieveops.backends.triton.small.indices import row_of
+from sieveops.backends.triton.lib.language import MINUS_INFINITY, ceil_div, only_if, span, store_float, widen
+from sieveops.backends.triton.lib.launch import Device, Launch
+from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 from sieveops.dispatch import ExpandBlocksCall, PoolCall
 
 _CHANNELS = tl.constexpr(128)
@@ -48,11 +48,11 @@ def _pool_kernel(
     ITEMS: tl.constexpr,
 ) -> None:
     """A program keeps a running softmax for some channels of one group."""
-    parts = blocks(dim, _CHANNELS)
+    parts = ceil_div(dim, _CHANNELS)
     group, channels = tl.program_id(0) // parts, tl.program_id(0) % parts * _CHANNELS + tl.arange(0, _CHANNELS)
     peak = tl.full((_CHANNELS,), MINUS_INFINITY, tl.float32)
     total, weighted = tl.zeros_like(peak), tl.zeros_like(peak)
-    for step in span(0, blocks(width, ITEMS)):
+    for step in span(0, ceil_div(width, ITEMS)):
         items = step * ITEMS + tl.arange(0, ITEMS)
         tokens = tl.load(row_of(indices, group) + items, items < width, other=-1)
         present = ((tokens >= 0) & (tokens < num_tokens))[:, None] & (channels < dim)[None, :]
@@ -81,19 +81,19 @@ def _expand_kernel(
     length, positions = tl.maximum(tl.load(lengths + row), 0), row_of(out, row)
     unfinished = length // block_size
     written, tail_size = 0, tl.where(tail != 0, length % block_size, 0)
-    for step in span(0, blocks(count, _BLOCKS)):
+    for step in span(0, ceil_div(count, _BLOCKS)):
         columns = step * _BLOCKS + tl.arange(0, _BLOCKS)
         block = tl.load(row_of(listed, row) + columns, columns < count, other=-1)
         sizes = tl.where((block >= 0) & (block <= unfinished), tl.minimum(length - block * block_size, block_size), 0)
         places = written + tl.cumsum(sizes, 0) - sizes
-        for part in span(0, blocks(block_size, _OFFSETS)):
+        for part in span(0, ceil_div(block_size, _OFFSETS)):
             offsets = (part * _OFFSETS + tl.arange(0, _OFFSETS))[None, :]
             tl.store(
                 positions + places[:, None] + offsets, block[:, None] * block_size + offsets, offsets < sizes[:, None]
             )
         written += tl.sum(sizes)
         tail_size = tl.where(tl.max((block == unfinished).to(tl.int32)) > 0, 0, tail_size)
-    for step in span(0, blocks(width - written, _BLOCKS)):
+    for step in span(0, ceil_div(width - written, _BLOCKS)):
         rest = step * _BLOCKS + tl.arange(0, _BLOCKS)
         tl.store(
             positions + written + rest,
