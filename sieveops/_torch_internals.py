@@ -7,12 +7,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "assert_on_device",
     "autocast_off",
     "busy_wait",
     "current_gpu",
     "current_raw_stream",
     "dispatch_modes",
+    "has_forward_hooks",
+    "has_global_forward_hooks",
     "is_autocast_on",
+    "mark_static_address",
     "pytree",
     "storage_at",
 ]
@@ -29,3 +33,16 @@ is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast  # on every device at once
 storage_at = torch._C._construct_storage_from_data_pointer  # (address, device, bytes); it does not own the memory
 busy_wait = torch.cuda._sleep  # for so many cycles of the current stream
+assert_on_device = torch._assert_async  # (condition, message), with no host synchronisation
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)  # which takes seconds to import

@@ -1,114 +1,144 @@
-"""Puts our attention into a model, and describes each forward pass to it.
+"""Puts our attention into a model, and takes it out again.
 
-The stock attention hook sees only keys and values expanded per head, so each attention module's `forward` is
-replaced. The model hands a ready-made mask to its layers untouched, and a `Step` travels to them in its place.
+The stock attention hook sees only keys and values expanded per head, so each attention module's `forward` is replaced.
 """
 
-import inspect
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from transformers import DynamicCache
+from torch import nn
+from transformers import GenerationMixin
 
 from sieveops._data.formats import FORMATS
+from sieveops.integrations.transformers._architectures import ARCHITECTURES, architecture_of
 from sieveops.integrations.transformers._attention import attend
-from sieveops.integrations.transformers._cache import PagedLayer, adopt
-from sieveops.integrations.transformers._step import Step
+from sieveops.integrations.transformers._decoder import begin_step, end_step, is_attention, mask_for_generate, run_step
+from sieveops.integrations.transformers._layer import FP8_FORMATS
+from sieveops.integrations.transformers._modules import has_own_forward, is_stock
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa")
-_CACHE_NAMES = ("cache", "past_key_values")  # the argument's new and old names
+_begin_step, _end_step = begin_step, end_step  # the hooks of a model that the first release pickled
 
 
 def enable(model: Model, *, fp8: bool = False) -> Model:
-    """Makes a DeepSeek V3.2 or GLM-5 model use our indexer, absorbed sparse attention and paged cache. Returns it.
+    """Makes a transformers model use our indexer, absorbed sparse attention and paged cache. Returns it.
 
     The model is changed in place. Its weights, and so its checkpoints, stay as they are. It is then for inference
     only: a backward pass through attention raises.
 
     Args:
+        model: one with an indexer and one shared KV head, such as DeepSeek V3.2 or V4, GLM-5 or Hy4.
         fp8: keep the latents and index keys in fp8, which nearly halves the cache and is faster. By default they are
             kept in the model's dtype. Calling `enable` again changes this for new caches.
     """
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if not isinstance(model, nn.Module) or model_type not in _MODEL_TYPES:
-        raise TypeError(
-            f"model must be a transformers model of type {' or '.join(_MODEL_TYPES)}, "
-            f"got {type(model).__name__}{f' of type {model_type}' if model_type else ''}"
-        )
-    decoder: Any = next((each for each in model.modules() if _is_decoder(each)), None)
-    if decoder is None:
-        raise TypeError(f"model must be built from transformers' own {model_type} code, got {type(model).__name__}")
+    decoders = _decoders(model)
+    layers = [layer for decoder in decoders for layer in _layers_to_take(decoder)]
     if fp8:
-        _check_fp8_widths(decoder.config)
+        for attention in filter(is_attention, model.modules()):
+            _check_fp8_widths(attention)
 
-    if not hasattr(decoder, "_sieveops_fp8"):
-        decoder.register_forward_pre_hook(_begin_step, with_kwargs=True)
-        decoder.register_forward_hook(_end_step, with_kwargs=True)
-        for layer in decoder.layers:
-            attention = layer.self_attn
-            # accelerate, which serves `device_map`, wraps `forward` and keeps the original under this name.
-            name = "_old_forward" if hasattr(attention, "_old_forward") else "forward"
-            setattr(attention, name, partial(attend, attention))
-    decoder._sieveops_fp8 = bool(fp8)
+    for attention in layers:
+        setattr(attention, _forward_name(attention), partial(attend, attention))
+    for decoder in decoders:
+        if not hasattr(decoder, "_sieveops_fp8"):
+            name = _forward_name(decoder)
+            stock = getattr(decoder, name)
+            setattr(decoder, name, update_wrapper(partial(run_step, decoder, stock), stock))
+        decoder._sieveops_fp8 = bool(fp8)
+    for generator in _generators(model):
+        generator.create_masks_for_generate = mask_for_generate
     return model
 
 
-def _is_decoder(module: nn.Module) -> bool:
-    is_stock = any(each.__module__.startswith("transformers.models.") for each in type(module).__mro__)
-    return is_stock and hasattr(module, "layers") and hasattr(module, "rotary_emb")
+def disable(model: Model) -> Model:
+    """Undoes `enable`, if it was called, and returns the model. A cache that was filled before cannot be continued."""
+    decoders = [decoder for decoder in _decoders(model) if hasattr(decoder, "_sieveops_fp8")]
+    layers = [each for decoder in decoders for each in decoder.modules() if is_attention(each)]
+    for attention in layers:
+        if has_own_forward(attention, _forward_name(attention)) and not _runs(attention, attend):
+            raise ValueError(f"layer {attention.layer_idx}'s attention was patched after enable: undo that first")
+
+    for attention in layers:
+        _restore(attention, type(attention).forward.__get__(attention))
+    for decoder in decoders:
+        if _runs(decoder, run_step):  # under a later patch it stays, and does nothing
+            _restore(decoder, getattr(decoder, _forward_name(decoder)).args[1])
+        del decoder._sieveops_fp8
+    for generator in _generators(model):
+        if vars(generator).get("create_masks_for_generate") is mask_for_generate:
+            del generator.create_masks_for_generate
+    return model
 
 
-def _check_fp8_widths(config: Any) -> None:
-    widths = (config.kv_lora_rank, config.qk_rope_head_dim, config.index_head_dim)
-    if widths[:2] != (512, 64) or widths[2] not in FORMATS["fp8_index"].dims:
+def _decoders(model: Any) -> list[Any]:
+    def is_decoder(module: Any) -> bool:
+        is_shaped = hasattr(module, "layers") and hasattr(module, "embed_tokens")
+        return is_shaped and any(map(is_stock, type(module).__mro__)) and module.config.model_type in ARCHITECTURES
+
+    if isinstance(model, nn.Module) and (decoders := list(filter(is_decoder, model.modules()))):
+        return decoders
+    served = [name.removesuffix("_text") for name in ARCHITECTURES]
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    if model_type in served:
+        raise TypeError(f"model must be built from transformers' own {model_type} code, got {type(model).__name__}")
+    raise TypeError(
+        f"model must be a transformers model of type {', '.join(served)}; "
+        f"got {type(model).__name__}{f' of type {model_type}' if model_type else ''}"
+    )
+
+
+def _generators(model: nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(each, GenerationMixin)]
+
+
+def _layers_to_take(decoder: Any) -> list[Any]:
+    """The attention modules that are not ours yet. One with a forward pass of its own is refused."""
+    layers = []
+    for index, (layer, kind) in enumerate(zip(decoder.layers, decoder.config.layer_types, strict=False)):
+        found = list(filter(is_attention, layer.modules()))
+        if not found and kind != "linear_attention":
+            raise TypeError(
+                f"layer {index}'s attention must be transformers' own, got {type(layer.self_attn).__name__}"
+            )
+        for attention in found:
+            is_patched = has_own_forward(attention, _forward_name(attention))
+            if is_patched and hasattr(decoder, "_sieveops_fp8"):
+                continue
+            forward = type(attention).forward
+            if is_patched or not (is_stock(forward) and is_stock(getattr(attention, "expand_kv", forward))):
+                raise TypeError(
+                    f"layer {index}'s attention has a forward pass of its own, which sieveops would replace"
+                )
+            layers.append(attention)
+    return layers
+
+
+def _forward_name(module: Any) -> str:
+    """accelerate, which serves `device_map`, wraps `forward` and keeps the original under another name."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def _runs(module: Any, function: Any) -> bool:
+    return getattr(getattr(module, _forward_name(module)), "func", None) is function
+
+
+def _restore(module: Any, forward: Any) -> None:
+    setattr(module, _forward_name(module), forward)
+    if not has_own_forward(module):
+        del module.forward
+
+
+def _check_fp8_widths(attention: Any) -> None:
+    config = attention.config
+    if architecture_of(attention).compressed:
+        widths = (attention.head_dim - config.qk_rope_head_dim, config.qk_rope_head_dim)
+    elif getattr(attention, "sliding_window", None):
+        return  # a window is small, and stays in the model's dtype
+    else:
+        widths = (attention.kv_lora_rank, attention.qk_rope_head_dim)
+    if widths not in FP8_FORMATS or config.index_head_dim not in FORMATS["fp8_index"].dims:
         raise ValueError(
-            "fp8=True needs kv_lora_rank 512, qk_rope_head_dim 64 and index_head_dim 32, 64 or 128, "
-            f"got {widths[0]}, {widths[1]} and {widths[2]}"
+            "fp8=True needs kv_lora_rank 512 with qk_rope_head_dim 64 or 0 (for V4, rows of 448 and 64), and "
+            f"index_head_dim 32, 64 or 128; got {widths[0]}, {widths[1]} and {config.index_head_dim}"
         )
-
-
-def _begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]] | None:
-    config, names = decoder.config, list(inspect.signature(type(decoder).forward).parameters)[1:]
-    kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
-    tokens = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
-    if tokens is None:
-        return None  # the model has its own error for this
-
-    def option(name: str, default: Any = None) -> Any:
-        return getattr(config, name, default) if kwargs.get(name) is None else kwargs[name]
-
-    if option("output_attentions"):
-        raise ValueError("output_attentions is not available on sieveops, which never forms the attention weights")
-    if not option("is_causal", True):
-        raise ValueError("is_causal=False is not available on sieveops, whose indexer is causal")
-    if decoder.training and config.attention_dropout:
-        raise ValueError("attention dropout is not available on sieveops, which is inference-only: call model.eval()")
-    given = [kwargs.pop(name, None) for name in _CACHE_NAMES]
-    cache = next((each for each in given if each is not None), None)
-    if cache is None and option("use_cache"):
-        cache = DynamicCache(config=config)
-    if kwargs.get("cu_seq_lens_q") is not None or (cache is None and _restarts(kwargs)):
-        raise ValueError(
-            "packed sequences and continuous batching are not available on sieveops: "
-            "pad the batch and pass an attention_mask"
-        )
-
-    layers: list[PagedLayer] | None = None if cache is None else adopt(cache, config.num_hidden_layers)
-    step = Step(tokens, kwargs.get("attention_mask"), layers, decoder._sieveops_fp8)
-    kwargs["attention_mask"] = dict.fromkeys(config.layer_types, step)
-    kwargs[next(name for name in _CACHE_NAMES if name in names)] = cache
-    return (), kwargs
-
-
-def _restarts(kwargs: dict[str, Any]) -> bool:
-    """Whether the positions mark packed sequences, as they may when there is neither a mask nor a cache."""
-    positions: Tensor | None = kwargs.get("position_ids")
-    return kwargs.get("attention_mask") is None and positions is not None and bool(torch.any(positions.diff() != 1))
-
-
-def _end_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    next(iter(kwargs["attention_mask"].values())).commit()

@@ -1,0 +1,152 @@
+"""Multi-head latent attention with an indexer, on a module's own weights. Keys and values stay latent."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sieveops as so
+from sieveops.integrations.transformers._architectures import architecture_of, interleaves
+from sieveops.integrations.transformers._expansion import Expansion
+from sieveops.integrations.transformers._layer import ALL, PLAIN_FORMATS, Layer, Rotation
+from sieveops.integrations.transformers._modules import apply_norm, by_rows, defer_norm, parameter, require_unwrapped
+from sieveops.integrations.transformers._step import Chunk, Step
+
+
+class LatentLayer(Layer):
+    def __init__(self, module: Any, hidden: Tensor, step: Step, angles: Any, position_ids: Tensor | None) -> None:
+        super().__init__(module, hidden, step)
+        self._traits, self._position_ids = architecture_of(module), position_ids
+        self._window: int | None = getattr(module, "sliding_window", None)
+        self._rotation: Rotation | None = None
+        if pairs := module.qk_rope_head_dim // 2:
+            rotation = self.rotation(angles[0][..., :pairs], angles[1][..., :pairs])
+            self._rotation = Rotation(rotation.table, rotation.numbers, interleaves(module.config.model_type))
+        self._query_input = self._index_input = hidden
+        if self._traits.low_rank_query:
+            compressed = module.q_a_proj(hidden)
+            normed = apply_norm(module.q_a_layernorm, compressed)
+            self._query_input = self._index_input = (
+                normed * module.q_lora_scale if self._traits.scaled_ranks else normed
+            )
+            if self._traits.gate == self._traits.query:
+                self._query_input = torch.cat((normed, compressed), -1)
+
+    def run(self, earlier_picks: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The layer's output, and the positions that its rows attended to; None for all that they see."""
+        if self.module.indexer is not None:
+            positions = self._pick()
+        elif not self._traits.hands_on_picks:
+            return self._attend(None), None
+        elif earlier_picks is None:
+            raise ValueError(f"layer {self.module.layer_idx} reuses an earlier layer's indices, but none gave it any")
+        else:
+            positions = earlier_picks.flatten(0, 1).to(self.hidden.device)
+        return self._attend(positions), self.by_request(positions)
+
+    def _pick(self) -> Tensor:
+        traits, hidden = self._traits, self.hidden
+        indexer = require_unwrapped(self.module.indexer, "the indexer")
+        given = self._index_input
+        if traits.index_query_norm:
+            given = apply_norm(getattr(indexer, traits.index_query_norm), given)
+        projected = by_rows(indexer.wq_b, given)
+
+        def queries(rows: slice) -> Tensor:
+            return self._scaled(indexer, projected(rows).unflatten(1, (-1, indexer.head_dim)), rows)
+
+        weights = indexer.weights_proj(hidden.to(getattr(indexer.weights_proj, "weight", hidden).dtype))
+        if traits.index_pooled:
+            size = indexer.index_kpool
+            blocks = self.pick(queries, weights, self._store_pools(indexer), indexer.index_topk // size, None, size)
+            tail = bool(indexer.index_kpool_always_select_tail)
+            return so.expand_blocks(blocks, size, self.rows.lengths.flatten(), tail=tail)
+
+        rotation = self._rotation
+        if rotation is not None:
+            interleaved = rotation.interleaved and traits.index_interleaved
+            rotation = Rotation(rotation.table, rotation.numbers, interleaved, traits.index_rope_offset)
+        cache, (keys, norm) = self.index_cache(indexer.head_dim), defer_norm(indexer.k_norm, indexer.wk(hidden))
+        so.store(cache, keys, self.rows.slots, norm=norm, rotary=None if rotation is None else rotation.of(ALL))
+        return self.pick(queries, weights, cache, indexer.index_topk, rotation)
+
+    def _store_pools(self, indexer: Any) -> so.PagedCache:
+        hidden, size = self.hidden, indexer.index_kpool
+        keys = apply_norm(indexer.k_norm, indexer.wk(hidden))
+        gates = torch.nn.functional.linear(hidden, parameter(indexer, "index_kpool_compress_gate", hidden))
+        pooled = self.pool("index", keys, gates, parameter(indexer, "index_kpool_compress_ape", hidden), keys.shape[2])
+        cache = self.index_cache(indexer.head_dim, size)
+        so.store(cache, pooled.flatten(0, 1), self.rows.pools(size).slots)
+        return cache
+
+    def _scaled(self, owner: Any, q: Tensor, rows: slice) -> Tensor:
+        if self._traits.position_scaling is None or self._position_ids is None:
+            return q
+        scaling = require_unwrapped(getattr(owner, self._traits.position_scaling), self._traits.position_scaling)
+        positions = self._position_ids.expand(self.rows.requests, -1).flatten()[rows]
+        return scaling(q[None], positions[None], head_dim_first=False)[0]  # type: ignore[no-any-return]
+
+    def _latents(self) -> so.PagedCache:
+        """The cache that this layer attends to, with the step's tokens in it."""
+        module, traits, is_rotated = self.module, self._traits, self._rotation is not None
+        if traits.shares_latents and module.is_kv_shared_layer:
+            shared = self.step.shared[is_rotated]
+            if shared.device == self.hidden.device:
+                return shared
+            return so.PagedCache(shared.format, *(plane.to(self.hidden.device) for plane in shared.planes))
+
+        widths = module.kv_lora_rank, module.qk_rope_head_dim
+        latent, rope = module.kv_a_proj_with_mqa(self.hidden).split(widths, -1)
+        if traits.scaled_ranks:
+            latent, norm = apply_norm(module.kv_a_layernorm, latent).flatten(0, 1) * module.kv_lora_scale, None
+        else:
+            latent, norm = defer_norm(module.kv_a_layernorm, latent)
+        if traits.rope_norm:
+            rope = getattr(module, traits.rope_norm)(rope[:, None])[:, 0]
+        rope, rotary = rope.flatten(0, 1), None if self._rotation is None else self._rotation.of(ALL)
+        if self._window:
+            rows = so.transform(torch.cat((latent, rope), 1), norm=norm, rotary=rotary)
+            return self.window_cache(rows, self._window, PLAIN_FORMATS[self.hidden.dtype])
+        cache = self.cache("latent", self.latent_format(*widths), sum(widths))
+        so.store(cache, latent, self.rows.slots, rope=rope if is_rotated else None, norm=norm, rotary=rotary)
+        if traits.shares_latents and module.store_full_length_kv:
+            self.step.shared[is_rotated] = cache
+        return cache
+
+    def _attend(self, positions: Tensor | None) -> Tensor:
+        module, traits, cache = self.module, self._traits, self._latents()
+        rank, nope_dim, key_dim = module.kv_lora_rank, module.qk_nope_head_dim, module.qk_head_dim
+        batches = self.rows.windows(self._window) if self._window else self.rows.batches()
+
+        def new_latents() -> Tensor:
+            slots = self.rows.window_slots(self._window) if self._window else self.rows.slots
+            return self.by_request(so.gather(cache, slots, dtype=self.hidden.dtype)[:, :rank])
+
+        expansion = Expansion(module, self.hidden, new_latents)
+        queries, is_packed = by_rows(getattr(module, traits.query), self._query_input), traits.gate == traits.query
+        gates = by_rows(getattr(module, traits.gate), self.hidden) if traits.gate and not is_packed else None
+
+        def heads(chunk: Chunk) -> Tensor:
+            rows = chunk.rows
+            projected = queries(rows).unflatten(1, (-1, key_dim + module.v_head_dim * is_packed))
+            q, q_rope = self._scaled(module, projected[..., :key_dim], rows), None
+            if self._rotation is not None:
+                q_rope = so.transform(q[..., nope_dim:], rotary=self._rotation.of(rows))
+            mixed = so.sparse_attention(
+                expansion.absorb(q[..., :nope_dim], chunk),
+                cache,
+                None if positions is None else positions[rows],
+                module.scaling,
+                batch=batches[chunk.number],
+                q_rope=q_rope,
+                sink=getattr(module, traits.sink) if traits.sink else None,
+                value_dim=rank,
+                plain_topk=positions is not None and not traits.index_pooled,
+            )
+            out = expansion.values(mixed, chunk)
+            if traits.gate:
+                gate = projected[..., key_dim:] if gates is None else gates(rows).unflatten(1, (out.shape[1], -1))
+                out = out * gate.sigmoid()
+            return out.flatten(1)
+
+        return self.output(heads, module.o_proj, module.o_proj)

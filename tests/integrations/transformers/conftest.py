@@ -1,0 +1,10 @@
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield

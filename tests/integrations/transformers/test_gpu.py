@@ -1,0 +1,76 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+import sieveops as so
+from tests.integrations.transformers.small_models import (
+    CACHE,
+    FAMILIES,
+    IS_OLDEST,
+    make_pair,
+    prompts,
+    relative_error,
+)
+
+pytestmark = pytest.mark.gpu
+
+FULL_ROWS = {"hidden_size": 512, "num_attention_heads": 16, "index_n_heads": 32, "index_head_dim": 128}
+FULL_ROWS |= {"index_topk": 512, "initializer_range": 0.02, "qk_rope_head_dim": 64}
+FULL_MLA = FULL_ROWS | {"num_key_value_heads": 16, "kv_lora_rank": 512}
+FULL = {
+    "deepseek_v32": FULL_MLA,
+    "glm_moe_dsa": FULL_MLA,
+    "hy_v4": FULL_MLA,
+    "axk2": FULL_MLA,
+    "mistral_large4": FULL_MLA,
+    "glm5_next": FULL_MLA | {"qk_rope_head_dim": 0},
+    "deepseek_v4": FULL_ROWS | {"head_dim": 512, "index_topk": 128, "sliding_window": 128},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generate_gives_the_stock_tokens(family):
+    inputs = prompts(62, 62 if family == "deepseek_v4" else 33, device="cuda")
+    stock, ours = (model.cuda().generate(**inputs, max_new_tokens=8) for model in make_pair(family))
+    assert torch.equal(ours, stock)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "deepseek_v4"])
+@pytest.mark.parametrize("prefill_chunk_size", [None, 31])
+def test_generate_with_a_static_cache_replays_cuda_graphs(family, prefill_chunk_size):
+    if IS_OLDEST and family == "deepseek_v4":
+        pytest.skip("this release has no static cache for V4")
+    (stock, ours), inputs = (model.cuda() for model in make_pair(family)), prompts(62, 33, device="cuda")
+    settings = transformers.CompileConfig(backend="cudagraphs", mode=None)
+    options = {"cache_implementation": "static", "compile_config": settings, "prefill_chunk_size": prefill_chunk_size}
+    assert torch.equal(ours.generate(**inputs, max_new_tokens=8, **options), stock.generate(**inputs, max_new_tokens=8))
+    torch.compiler.reset()
+
+
+@pytest.mark.sm90
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("family", FULL)
+def test_bf16_teacher_forced_logits_agree_on_cuda_sm90(family, fp8, monkeypatch):
+    exact, ours = make_pair(family, fp8=fp8, **FULL[family])
+    stock, ours = copy.deepcopy(exact).to("cuda", torch.bfloat16), ours.to("cuda", torch.bfloat16)
+    backends = {}
+    for op in (so.store, so.indexer_topk, so.sparse_attention):
+
+        def recorded(*args, op=op, **kwargs):
+            backends.setdefault(op.__name__, set()).add(so.explain(op, *args, **kwargs).backend)
+            return op(*args, **kwargs)
+
+        monkeypatch.setattr(so, op.__name__, recorded)
+
+    tokens, cache = prompts(1500, 1500, device="cuda")["input_ids"], transformers.DynamicCache()
+    got = torch.cat([ours(piece, **{CACHE: cache}).logits for piece in tokens.split([1496, 1, 1, 2], 1)], 1)
+    want = exact.cuda()(tokens).logits
+    # bf16 changes a few picks in the stock model too, so its own distance from fp32 is the yardstick.
+    bound = (4 if fp8 else 1.5) * relative_error(stock(tokens).logits, want)
+    assert relative_error(got, want) < bound
+    assert relative_error(got[:, -4:], want[:, -4:]) < 1.5 * bound
+    assert backends["store"] == backends["sparse_attention"] == {"cuda_sm90"}
+    if fp8:
+        assert backends["indexer_topk"] == {"cuda_sm90"}
