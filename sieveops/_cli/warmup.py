@@ -24,6 +24,7 @@ from sieveops._cli.models import add_model, find_model, heads_of_a_rank, usual_f
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import probe
 from sieveops._models import Model
+from sieveops._ops.shift_logits import shift_logits
 from sieveops.backends.cuda.backend import CudaBackend
 from sieveops.backends.cuda.jit import cubin_for
 from sieveops.dispatch import Hardware, backends
@@ -85,6 +86,7 @@ class _Layer:
 
     def __init__(self, model: Model, args: argparse.Namespace, device: torch.device) -> None:
         self._model, self._device, self._dtype = model, device, _DTYPES[args.dtype]
+        self._plain_format = args.dtype
         sizes = args.tp or [size for size in _TP_SIZES if model.heads % size == 0]
         self._head_counts = [heads_of_a_rank(model, args.model, size) for size in sizes]
         latent, index = (args.dtype if each == "bf16" else each for each in usual_formats(model, probe(device)))
@@ -105,6 +107,7 @@ class _Layer:
         rows, table = requests * rows_each, self._ints(requests, -(-context // self._cache.page_size))
         bounds = torch.arange(0, rows + 1, rows_each, dtype=torch.int32, device=self._device) if ragged else None
         yield from self._storing(rows)
+        yield from self._prefilling(rows, context)
         causal = so.Batch.causal(self._ints(requests), table, cu_seqlens_q=bounds)
         for batch in (causal, so.Batch(self._ints(rows), table, cu_seqlens_q=bounds)):
             yield from self._picking(rows, batch)
@@ -119,6 +122,25 @@ class _Layer:
             latent, rope = self._floats(rows, model.latent_dim), self._floats(rows, model.rope_dim)
             yield partial(so.store, self._cache, latent, slots, rope=rope)
             yield partial(so.gather, self._cache, slots, dtype=self._dtype)
+
+    def _prefilling(self, rows: int, context: int) -> Iterator[partial[Any]]:
+        """What the drop-in modules make of an engine's prefill: packed index keys, and unquantised rows."""
+        model, ints = self._model, self._ints(rows)
+        if FORMATS["fp8_index_split"].holds(model.index_dim) and rows * context <= _MOST_LOGITS:
+            keys, batch = self._zeros("fp8_index_split", model.index_dim, 1), so.Batch(ints, starts=ints)
+            q = self._floats(rows, model.index_heads, model.index_dim, dtype=torch.int8).view(torch.float8_e4m3fn)
+            weights = self._floats(rows, model.index_heads, dtype=torch.float32)
+            logits = weights.new_empty(rows, context)
+            yield partial(so.indexer_logits, q, weights, keys, batch)
+            yield partial(shift_logits, logits, ints, ints, True)
+            yield partial(so.topk, logits, model.k, lengths=ints, column_starts=ints)
+        cache, indices = (
+            so.PagedCache(self._plain_format, self._floats(1, 1, model.dim)),
+            self._ints(rows, model.attended),
+        )
+        extras = {"batch": None, "counts": ints, "value_dim": model.value_dim, "return_lse": True, "return_max": True}
+        for heads in self._head_counts:
+            yield partial(so.sparse_attention, self._floats(rows, heads, model.dim), cache, indices, 1.0, **extras)
 
     def _picking(self, rows: int, batch: so.Batch) -> Iterator[partial[Any]]:
         model, stored = self._model, self._index_cache.layout.query_dtype

@@ -83,7 +83,7 @@ def test_warmup_reaches_every_class_of_batch_at_the_models_shapes(cli, add_backe
     assert "calls on spy" in cli(f"warmup --model {model} --tp 8 --device cpu")
     attention = [each for each in asked if each.op == "sparse_attention"]
     assert {(each.heads, each.dim, each.format) for each in attention} == {
-        (shape.heads // 8, shape.dim, shape.kv_format)
+        (shape.heads // 8, shape.dim, format) for format in (shape.kv_format, "bf16")
     }
     assert {each.rows for each in attention} == {"few", "some", "many"}
     assert {(each.heads, each.k) for each in asked if each.op == "indexer_topk"} == {(shape.index_heads, shape.k)}

@@ -11,7 +11,7 @@ from typing import Any
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
 from sieveops.backends.triton.lib.chips import OLDEST_CAPABILITY
-from sieveops.dispatch import Backend, Combination, Support
+from sieveops.dispatch import Backend, Combination, Hardware, Support
 
 _OLDEST_TRITON = (3, 6)
 # Each op's module, and then its features.
@@ -64,8 +64,18 @@ def _method(op: str) -> Callable[[Any], None]:
     return run
 
 
-def triton_problem() -> str | None:
-    """Why the installed Triton cannot be used, if so. It imports Triton."""
+def triton_problem(hardware: Hardware) -> str | None:
+    """Why Triton cannot run kernels on this GPU, if so. It imports Triton."""
+    if hardware.assumed:
+        return None
+    if problem := _package_problem():
+        return problem
+    if is_interpreting():
+        return None
+    return import_module(f"{__name__}.lib.toolchain").toolchain_problem(hardware.capability)
+
+
+def _package_problem() -> str | None:
     if "triton" not in sys.modules and find_spec("triton") is None:
         return "needs the triton package: PyTorch's GPU builds bring it, or pip install 'sieveops[triton]'"
     version = import_module("triton").__version__
@@ -81,7 +91,7 @@ def is_interpreting() -> bool:
 def _interpreter_problem() -> str | None:
     if not is_interpreting():
         return "runs on a CPU only under TRITON_INTERPRET=1"
-    if problem := triton_problem():
+    if problem := _package_problem():
         return problem
     if find_spec("numpy") is None:
         return "Triton's interpreter needs the numpy package, which is not installed"
@@ -107,7 +117,7 @@ class TritonBackend(TableBackend):
             return Support.no(f"needs an NVIDIA or AMD GPU, got {hardware.name}")
         if 0 < hardware.capability < OLDEST_CAPABILITY:
             return Support.no(f"needs sm{OLDEST_CAPABILITY} or later, got {hardware.name}")
-        problem = None if hardware.assumed else triton_problem()
+        problem = triton_problem(hardware)
         return Support.no(problem) if problem else Support.yes(Priority.TRITON)
 
 

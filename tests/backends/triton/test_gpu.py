@@ -112,3 +112,15 @@ def test_blackwell_source_passes(name):
             assert_passes(name, "cuda_sm100")
         finally:
             so.reload_env()
+
+
+@pytest.mark.parametrize("backend", ["triton", "cuda_sm100"])
+@pytest.mark.parametrize("name", ["sparse_attention/split_keys", "indexer_topk/format/fp8_index/k2048"])
+def test_stream_that_owns_part_of_the_gpu(env, backend, name):
+    env(**{ON_HOPPER: "1"})
+    assert_passes(name, backend)
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=torch.cuda.current_device())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(context.Stream()):
+        assert_passes(name, backend)
+    torch.cuda.synchronize()

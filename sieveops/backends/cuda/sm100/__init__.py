@@ -28,7 +28,7 @@ class Sm100Backend(CudaBackend):
 
     def supports_combination(self, combination: Combination) -> Support:
         support, hardware = super().supports_combination(combination), combination.hardware
-        if support and combination.op in _MATRIX_OPS and not hardware.assumed and (problem := triton_problem()):
+        if support and combination.op in _MATRIX_OPS and (problem := triton_problem(hardware)):
             return Support.no(problem)
         if support and _is_being_checked(hardware):
             return Support.yes(Priority.IF_FORCED, (f"on Hopper for checking, as {ON_HOPPER} asks",))

@@ -81,6 +81,17 @@ def load(compiled: Any) -> None:
     compiled[1, 1, 1]
 
 
+def has_own_builder() -> bool:
+    """Whether the program builds Triton's C modules in its own way."""
+    return triton.knobs.build.impl is not None
+
+
+def assembler_for(capability: int) -> str:
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return str(get_ptxas(capability).path)
+
+
 def cache_folder() -> str:
     return str(triton.knobs.cache.dir)
 
