@@ -17,8 +17,10 @@ struct ShardView {
     return position >= 0 && offset < interleave ? static_cast<int>(rounds * interleave + offset) : -1;
   }
 
+  // -1 if the position is negative, or its result does not fit.
   INLINE int to_global(int local) const {
     const u32 rounds = static_cast<u32>(local) / interleave;
-    return local >= 0 ? static_cast<int>(rounds * round + first + (local - rounds * interleave)) : -1;
+    const u64 position = static_cast<u64>(rounds) * round + first + (local - rounds * interleave);
+    return local >= 0 && position < 0x7fffffff ? static_cast<int>(position) : -1;
   }
 };
