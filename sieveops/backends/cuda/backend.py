@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
+from sieveops.backends.cuda.codec import CODE_OF_NAME
 from sieveops.backends.cuda.jit import KernelSpec, toolchain_problem
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
@@ -29,6 +30,7 @@ class OpModule(Protocol):
 
 class CudaBackend(TableBackend):
     family = "cuda"
+    elements = frozenset(CODE_OF_NAME)  # the portable kernels'; each of the others lists its formats
     invariant_logits = True
     chips: tuple[str, ...]
 

@@ -5,7 +5,7 @@ import torch
 from sieveops._data.elements import ELEMENT_OF_DTYPE, Element, Elements
 from sieveops.backends.cuda.params import Enum
 
-ELEMENTS = (Elements.BF16, Elements.FP16, Elements.FP32, Elements.E4M3, Elements.INT8, Elements.UE8M0)
+ELEMENTS = (Elements.BF16, Elements.FP16, Elements.FP32, Elements.E4M3, Elements.INT8, Elements.UE8M0, Elements.E2M1)
 CHUNK = 8  # codec::CHUNK
 
 # A field that names an element at run time, and what fills it.

@@ -7,9 +7,13 @@
 
 namespace codec {
 
-enum Element : int { BF16, FP16, FP32, E4M3, INT8, UE8M0 };  // codec.py lists them for the host
+enum Element : int { BF16, FP16, FP32, E4M3, INT8, UE8M0, E2M1 };  // codec.py lists them for the host
 
+// In bytes, of an element that has at least one.
 INLINE constexpr int size_of(Element element) { return element == FP32 ? 4 : element <= FP16 ? 2 : 1; }
+
+// For an element that is known to be one of the wide floats, which spares a kernel the code for the others.
+INLINE Element as_float(Element element) { return element == BF16 ? BF16 : element == FP16 ? FP16 : FP32; }
 
 INLINE float bf16_to_float(u16 bits) { return __uint_as_float(static_cast<u32>(bits) << 16); }
 
@@ -21,6 +25,9 @@ INLINE float fp16_to_float(u16 bits) {
 
 // The byte 0 means 2^-127, which is a subnormal.
 INLINE float ue8m0_to_float(u32 byte) { return __uint_as_float(max(byte << 23, 1u << 22)); }
+
+// In fp32's fields the low four bits read 2^-126 times their value, the subnormal too.
+INLINE float e2m1_to_float(u32 code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
 
 INLINE u32 e4m3_pair_to_fp16(u16 pair) {
   u32 halves;
@@ -72,6 +79,18 @@ INLINE u16 pack_e4m3_saturating(float low, float high) {
   return pair;
 }
 
+// It saturates. The addend's last place is e2m1's at this magnitude, so the sum rounds.
+INLINE float round_to_e2m1(float value) {
+  const float magnitude = fminf(fabsf(value), 6.0f);
+  const float addend = __uint_as_float((__float_as_uint(fmaxf(magnitude, 1.0f)) & 0x7f800000) + (22 << 23));
+  return copysignf(__fadd_rn(magnitude, addend) - addend, value);
+}
+
+INLINE u32 float_to_e2m1(float value) {
+  const u32 bits = __float_as_uint(round_to_e2m1(value) * 0x1p-126f);
+  return (bits >> 28 & 8) | (bits >> 22 & 7);
+}
+
 constexpr int CHUNK = 8;  // adjacent elements that are converted together
 
 // A chunk as it lies in memory, in the leading words.
@@ -104,6 +123,9 @@ INLINE Floats decode(const Packed& packed, Element element) {
       floats.at[i] = fp16_to_float(halves);
       floats.at[i + 1] = fp16_to_float(halves >> 16);
     }
+  } else if (element == E2M1) {
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) floats.at[i] = e2m1_to_float(packed.words[0] >> 4 * i);
   } else {
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) floats.at[i] = static_cast<i8>(packed.words[i / 4] >> (i % 4 * 8));
@@ -111,7 +133,7 @@ INLINE Floats decode(const Packed& packed, Element element) {
   return floats;
 }
 
-// Rounds to nearest even. The 8-bit elements saturate.
+// Rounds to nearest even. Elements under 16 bits saturate.
 INLINE Packed encode(const Floats& floats, Element element) {
   const float* at = floats.at;
   Packed packed = {};
@@ -128,6 +150,9 @@ INLINE Packed encode(const Floats& floats, Element element) {
 #pragma unroll
     for (int i = 0; i < CHUNK; i += 2)
       packed.words[i / 4] |= static_cast<u32>(pack_e4m3_saturating(at[i], at[i + 1])) << (i % 4 * 8);
+  } else if (element == E2M1) {
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) packed.words[0] |= float_to_e2m1(at[i]) << 4 * i;
   } else {
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i)

@@ -1,12 +1,13 @@
 """Kernels that use no matrix or copy engine, and so compile for Hopper and Blackwell alike."""
 
 from sieveops.backends.cuda.backend import OpModule
-from sieveops.backends.cuda.portable import indices, merge, shift, storage
+from sieveops.backends.cuda.portable import indices, merge, quantize_query, shift, storage, transform
 
 PORTABLE_OPS: dict[str, OpModule] = {
     "store": storage.STORE,
     "gather": storage.GATHER,
-    "quantize_query": storage.QUANTIZE_QUERY,
+    "quantize_query": quantize_query.QUANTIZE_QUERY,
+    "transform": transform.TRANSFORM,
     "merge_partials": merge.MERGE_PARTIALS,
     "merge_topk": merge.MERGE_TOPK,
     "to_slots": indices.TO_SLOTS,

@@ -1,6 +1,6 @@
 // A cache of any format, as its Layout describes it.
 #pragma once
-#include "portable/chunks.cuh"
+#include "portable/quantize.cuh"
 
 // `count` adjacent elements of each token. Strides are in bytes, and a field that the format lacks has count 0.
 struct FieldView {
@@ -17,6 +17,7 @@ struct CacheView {
   int page_size, num_slots;
   int group;        // values under one scale
   int write_group;  // values from which a writer chooses one scale; 0 if it chooses none
+  ScaleRule rule;
 
   // The page and offset of a slot inside the cache.
   INLINE uint2 place_of(i64 slot) const {
@@ -26,7 +27,3 @@ struct CacheView {
 
   INLINE bool holds(i64 slot) const { return slot >= 0 && slot < num_slots; }
 };
-
-INLINE i64 load_slot(const void* slots, bool is_int64, i64 index) {
-  return is_int64 ? static_cast<const i64*>(slots)[index] : static_cast<const int*>(slots)[index];
-}

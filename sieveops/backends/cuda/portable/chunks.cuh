@@ -53,14 +53,30 @@ INLINE void store_elements(Word* row, int first, int width, const Packed& packed
 }
 
 // The chunk from element `first` of a row. What lies outside [0, width) is not read, and comes back as zero bits.
+// A chunk of e2m1 is one word, which must be whole and aligned.
 INLINE Packed load_chunk(const u8* row, codec::Element type, int first, int width) {
+  if (type == codec::E2M1) return {reinterpret_cast<const u32*>(row)[first / CHUNK]};
   if (codec::size_of(type) == 2) return load_elements(reinterpret_cast<const u16*>(row), first, width);
   if (codec::size_of(type) == 4) return load_elements(reinterpret_cast<const u32*>(row), first, width);
   return load_elements(row, first, width);
 }
 
+// The same for a row of `width` floats that is parted anywhere: `front_width` of them, and then `back`.
+INLINE Packed load_joined(const u8* front, const u8* back, codec::Element type, int first, int front_width, int width) {
+  const int past = first - front_width, back_width = width - front_width;
+  const bool in_back = past >= 0;
+  Packed packed = load_chunk(in_back ? back : front, type, in_back ? past : first, in_back ? back_width : front_width);
+  if (!in_back && past > -CHUNK) {
+    const Packed rest = load_chunk(back, type, past, back_width);
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) packed.words[i] |= rest.words[i];
+  }
+  return packed;
+}
+
 INLINE void store_chunk(u8* row, codec::Element type, int first, int width, const Packed& packed) {
-  if (codec::size_of(type) == 2) store_elements(reinterpret_cast<u16*>(row), first, width, packed);
+  if (type == codec::E2M1) reinterpret_cast<u32*>(row)[first / CHUNK] = packed.words[0];
+  else if (codec::size_of(type) == 2) store_elements(reinterpret_cast<u16*>(row), first, width, packed);
   else if (codec::size_of(type) == 4) store_elements(reinterpret_cast<u32*>(row), first, width, packed);
   else store_elements(row, first, width, packed);
 }
@@ -68,6 +84,10 @@ INLINE void store_chunk(u8* row, codec::Element type, int first, int width, cons
 INLINE u32 load_element(const u8* row, codec::Element type, int index) {
   if (codec::size_of(type) == 4) return reinterpret_cast<const u32*>(row)[index];
   return codec::size_of(type) == 2 ? reinterpret_cast<const u16*>(row)[index] : row[index];
+}
+
+INLINE i64 load_index(const void* indices, bool are_int64, i64 index) {
+  return are_int64 ? static_cast<const i64*>(indices)[index] : static_cast<const int*>(indices)[index];
 }
 
 INLINE void store_element(u8* row, codec::Element type, int index, u32 bits) {

@@ -37,8 +37,9 @@ extern "C" __global__ void gather(const __grid_constant__ Params params) {
   allow_next_kernel();
   if (row >= params.num_rows) return;
 
-  const i64 slot = load_slot(params.slots, params.slots_are_int64, row);
+  const i64 slot = load_index(params.slots, params.slots_are_int64, row);
   const Floats floats = cache.holds(slot) ? read_chunk(cache, cache.place_of(slot), column) : Floats{};
   const int dim = cache.values.count + cache.rope.count;
-  store_chunk(params.out + row * params.out_stride, params.type, column, dim, codec::encode(floats, params.type));
+  const codec::Element type = codec::as_float(params.type);
+  store_chunk(params.out + row * params.out_stride, type, column, dim, codec::encode(floats, type));
 }

@@ -1,8 +1,27 @@
-// The rule by which every writer chooses a scale and divides by it.
+// The rules by which writers choose a scale and divide by it.
 #pragma once
 #include "portable/chunks.cuh"
 
-constexpr float AMAX_FLOOR = 1e-4f;
+// A `Codec` that computes its scales. They come back as they will be stored.
+struct ScaleRule {
+  float amax_floor;
+  float largest;  // element
+  int is_power_of_two;
+
+  // A mantissa above that of the largest element carries into the exponent.
+  INLINE float power_of_two_for(float amax) const {
+    const u32 offset = __float_as_uint(1.0f) + 0x7fffff - __float_as_uint(largest);
+    return __uint_as_float((__float_as_uint(fmaxf(amax, amax_floor)) + offset) & 0x7f800000);
+  }
+
+  INLINE float ratio_for(float amax, codec::Element type) const {
+    return codec::decode_element(codec::encode_element(__fdiv_rn(fmaxf(amax, amax_floor), largest), type), type);
+  }
+
+  INLINE float scale_for(float amax, codec::Element type) const {
+    return is_power_of_two ? power_of_two_for(amax) : ratio_for(amax, type);
+  }
+};
 
 INLINE float largest_magnitude(const Floats& floats) {
   float amax = 0.0f;
@@ -11,19 +30,18 @@ INLINE float largest_magnitude(const Floats& floats) {
   return amax;
 }
 
-// The scale, as stored, of the values that `lanes` adjacent lanes hold. That is a power of two, and whole warps call.
-INLINE float choose_scale(float lane_amax, int lanes, codec::Element value_type, codec::Element scale_type) {
-  float amax = fmaxf(lane_amax, AMAX_FLOOR);
+// Over `lanes` adjacent lanes. That is a power of two, and whole warps call.
+INLINE float largest_among(float amax, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2)
     amax = fmaxf(amax, __shfl_xor_sync(FULL_WARP, amax, distance));
-  // 448 is 1.75 x 2^8, so a mantissa above 1.75 must carry into the exponent.
-  if (value_type == codec::E4M3) return __uint_as_float((((__float_as_uint(amax) + 0x1fffff) >> 23) - 8) << 23);
-  return codec::decode_element(codec::encode_element(__fdiv_rn(amax, 127.0f), scale_type), scale_type);
+  return amax;
 }
+
+INLINE float reciprocal_of_power_of_two(float scale) { return __uint_as_float((254u << 23) - __float_as_uint(scale)); }
 
 INLINE void divide(Floats& floats, float scale, bool is_chosen_power_of_two) {
   if (is_chosen_power_of_two) {
-    const float reciprocal = __uint_as_float((254u << 23) - __float_as_uint(scale));
+    const float reciprocal = reciprocal_of_power_of_two(scale);
 #pragma unroll
     for (int i = 0; i < CHUNK; ++i) floats.at[i] *= reciprocal;
   } else {

@@ -5,6 +5,7 @@
 #include "portable/quantize.cuh"
 
 struct Params {
+  ScaleRule rule;
   const u8* q;
   const u8* weights;
   u8* out;                                      // contiguous
@@ -24,9 +25,8 @@ extern "C" __global__ void quantize_query(const __grid_constant__ Params params)
   const i64 row = static_cast<u64>(vector) / params.heads;
   const int head = vector - row * params.heads;
   const u8* q = params.q + row * params.row_stride + head * params.head_stride;
-  const auto read = [&](int column) {
-    return codec::decode(load_chunk(q, params.type, column, params.dim), params.type);
-  };
+  const codec::Element type = codec::as_float(params.type);
+  const auto read = [&](int column) { return codec::decode(load_chunk(q, type, column, params.dim), type); };
   wait_for_inputs();
   allow_next_kernel();
 
@@ -36,7 +36,7 @@ extern "C" __global__ void quantize_query(const __grid_constant__ Params params)
 #pragma unroll 1
   for (int column = first + lanes * CHUNK; column < params.dim; column += lanes * CHUNK)
     amax = fmaxf(amax, largest_magnitude(read(column)));
-  const float scale = choose_scale(amax, lanes, params.out_type, codec::FP32);
+  const float scale = params.rule.scale_for(largest_among(amax, lanes), codec::FP32);
   if (own_vector != vector) return;
 
   if (first == 0)
@@ -44,7 +44,7 @@ extern "C" __global__ void quantize_query(const __grid_constant__ Params params)
 #pragma unroll 1
   for (int column = first; column < params.dim; column += lanes * CHUNK) {
     if (column != first) floats = read(column);
-    divide(floats, scale, params.out_type == codec::E4M3);
+    divide(floats, scale, params.rule.is_power_of_two);
     store_elements(params.out + vector * params.dim, column, params.dim, codec::encode(floats, params.out_type));
   }
 }
