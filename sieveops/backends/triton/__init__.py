@@ -14,11 +14,14 @@ from sieveops.backends.triton.lib.chips import OLDEST_CAPABILITY
 from sieveops.dispatch import Backend, Combination, Hardware, Support
 
 _OLDEST_TRITON = (3, 6)
+_STEPS = ("norm", "rotary", "hadamard")
+_WIDEST_TRANSFORMED = 16384  # one program holds such a row whole
 # Each op's module, and then its features.
 _OPS = {
-    "store": ("small.storage", "rope"),
+    "store": ("small.storage", "rope", *_STEPS),
     "gather": ("small.storage",),
-    "quantize_query": ("small.storage",),
+    "quantize_query": ("small.storage", "rotary", "hadamard", "fp4"),
+    "transform": ("small.transforms", *_STEPS),
     "indexer_logits": ("logits.run", "out_dtype"),
     "topk": ("topk.run", "lengths", "column_starts", "return_scores"),
     "indexer_topk": ("indexer_topk", "return_scores"),
@@ -102,6 +105,7 @@ def _interpreter_problem() -> str | None:
 
 class TritonBackend(TableBackend):
     name = "triton"
+    elements = Backend.elements | {"e2m1"}
     invariant_logits = True
     verification = "run on an H100, with every chip's tile sizes; compiled for the other chips"
 
@@ -110,6 +114,9 @@ class TritonBackend(TableBackend):
 
     def supports_combination(self, combination: Combination) -> Support:
         hardware = combination.hardware
+        transforms = combination.op == "transform" or combination.features & {*_STEPS, "fp4"}
+        if transforms and combination.dim > _WIDEST_TRANSFORMED:
+            return Support.no(f"transforms rows of at most {_WIDEST_TRANSFORMED} channels, got {combination.dim}")
         if hardware.device_type == "cpu":
             problem = _interpreter_problem()
             return Support.no(problem) if problem else Support.yes(Priority.IF_FORCED, ("interpreted, so slow",))

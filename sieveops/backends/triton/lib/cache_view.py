@@ -17,7 +17,8 @@ from sieveops.backends.triton.lib.language import constant, convert, narrow, onl
 from sieveops.backends.triton.lib.tensor_view import Strided, aligned, strided, vectors_at
 
 _NATURAL_ALIGNMENT = 4
-_LONGEST_RUN = tl.constexpr(128)
+_LONGEST_RUN = 128
+_SMALL_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class CacheFormat:
     dense: bool  # whether elements are adjacent and aligned to their own size
     has_e4m3: bool
     words: bool  # whether scaled values are fetched by the word, since a byte would take a whole register
+    run: int  # the most scaled values that are fetched together: one scale's, or those of a word of four scales
 
 
 class CacheView(NamedTuple):
@@ -67,8 +69,9 @@ def _format(layout: Layout, dense: bool, has_e4m3: bool, words: bool) -> CacheFo
     codec = constant(layout.codec)
     latent, rope, scale = (constant(field and field.element) for field in (layout.values, layout.rope, layout.scales))
     group = layout.group if layout.scales and layout.scales.count > 1 else 0
-    words = words and scale is not None
-    return CacheFormat(codec, latent, rope, scale, group, dense, has_e4m3, words)
+    words = (words and scale is not None) or layout.values.element.bits < 8
+    run = 4 * group if words and 0 < group <= _SMALL_GROUP else group or _LONGEST_RUN
+    return CacheFormat(codec, latent, rope, scale, group, dense, has_e4m3, words, run)
 
 
 @triton.jit
@@ -118,12 +121,12 @@ def load_scales(cache: CacheView, tokens: Tokens, group: tl.tensor, mask: tl.ten
 def fetch_latent(
     cache: CacheView, tokens: Tokens, start: tl.tensor, stop: tl.tensor, WIDTH: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tuple:
-    """Columns `start : start + WIDTH` as they are stored, with zeros from `stop`. `dequantize` reads the result.
+    """Columns `start : start + WIDTH` as they are stored, with zeros from `stop`, or from the end of its word.
 
-    Scaled values come in halves, down to runs of one scale. A thread then holds the same few tokens in every run, and
-    needs few addresses.
+    `dequantize` reads the result. Scaled values come in halves, down to single runs. A thread then holds the same few
+    tokens in every run, and needs few addresses.
     """
-    if FORMAT.scale is not None and (FORMAT.group or _LONGEST_RUN) < WIDTH:
+    if FORMAT.scale is not None and FORMAT.run < WIDTH:
         left = fetch_latent(cache, tokens, start, stop, WIDTH // 2, FORMAT)
         fetched: tl.tuple = (left, fetch_latent(cache, tokens, start + WIDTH // 2, stop, WIDTH // 2, FORMAT))
     else:
@@ -131,13 +134,18 @@ def fetch_latent(
         if FORMAT.words:
             PACKED: tl.constexpr = elements_in(32, FORMAT.latent)
             columns = (start // PACKED + tl.arange(0, WIDTH // PACKED))[None, :]
-            mask = tokens.valid[:, None] & (columns < stop // PACKED)
-            fetched = (load_stored(cache.latent, pointers, columns, mask, tl.int32, True),)
+            mask = tokens.valid[:, None] & (columns < (stop + PACKED - 1) // PACKED)
+            fetched = (load_stored(cache.latent, pointers, columns, mask, tl.int32, FORMAT.dense),)
         else:
             columns = (start + tl.arange(0, WIDTH))[None, :]
             mask = tokens.valid[:, None] & (columns < stop)
             fetched = (load_stored(cache.latent, pointers, columns, mask, stored_type(FORMAT.latent), FORMAT.dense),)
-        if FORMAT.scale is not None:
+        if FORMAT.group and FORMAT.run > FORMAT.group:
+            pointers, runs = vectors_at(cache.scales, tokens.pages, tokens.offsets), start // FORMAT.run
+            mask = only_if(start < stop, tokens.valid)
+            word = load_stored(cache.scales, pointers, tl.zeros_like(tokens.pages) + runs, mask, tl.int32, FORMAT.dense)
+            fetched = (fetched[0], word >> (start % FORMAT.run // FORMAT.group * 8))
+        elif FORMAT.scale is not None:
             group = start // FORMAT.group if FORMAT.group else 0
             fetched = (fetched[0], load_scales(cache, tokens, group, only_if(start < stop, tokens.valid), FORMAT))
     return fetched
@@ -148,12 +156,19 @@ def dequantize(fetched: tl.tuple, DTYPE: tl.constexpr, WIDTH: tl.constexpr, FORM
     """`[tokens, WIDTH]` values, rounded to a float type."""
     if FORMAT.scale is None:
         rows = convert(fetched[0], DTYPE)
-    elif (FORMAT.group or _LONGEST_RUN) < WIDTH:
+    elif FORMAT.run < WIDTH:
         left, right = (
             dequantize(fetched[0], DTYPE, WIDTH // 2, FORMAT),
             dequantize(fetched[1], DTYPE, WIDTH // 2, FORMAT),
         )
         rows = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], WIDTH)
+    elif FORMAT.group and FORMAT.run > FORMAT.group:
+        PACKED: tl.constexpr = elements_in(32, FORMAT.latent)
+        shifts = (tl.arange(0, WIDTH // PACKED) // (FORMAT.group // PACKED) * 8)[None, :]
+        scales = decode((fetched[1][:, None] >> shifts).to(tl.uint8), FORMAT.scale, False)
+        values = decode_words(fetched[0], FORMAT.latent, FORMAT.has_e4m3)
+        by_word = values.reshape(values.shape[0], WIDTH // PACKED, PACKED) * scales[:, :, None]
+        rows = narrow(by_word.reshape(values.shape), DTYPE)
     else:
         scales = decode(fetched[1], FORMAT.scale, False)[:, None]
         if FORMAT.words:

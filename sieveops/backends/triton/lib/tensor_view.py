@@ -48,6 +48,11 @@ def realigned(tensor: Tensor) -> Tensor:
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def as_words(indices: Tensor) -> Strided:
+    """int32 or int64 indices `[n]` as rows of one or two words, so that both share a kernel. See `load_indices`."""
+    return Strided(indices.as_strided(indices.shape, (1,)).view(torch.int32), indices.itemsize // 4, 0, 0)
+
+
 def _without_fp8(tensor: Tensor) -> Tensor:
     """Some chips refuse even a pointer to e4m3."""
     return tensor.view(torch.uint8) if tensor.dtype == E4M3 else tensor
@@ -62,3 +67,11 @@ def row_of(tensor: Strided, row: tl.tensor) -> tl.tensor:
 def vectors_at(tensor: Strided, outer: tl.tensor, inner: tl.tensor) -> tl.tensor:
     """The address of `tensor[outer, inner]`: a row's head, or a page's token."""
     return tensor.base + (outer.to(tl.int64) * tensor.outer + inner.to(tl.int64) * tensor.inner)
+
+
+@triton.jit
+def load_indices(words: Strided, rows: tl.tensor) -> tl.tensor:
+    """Entries of `as_words(indices)`, as int64."""
+    pointers = row_of(words, rows)
+    low, last = tl.load(pointers).to(tl.int64), tl.load(pointers + (words.outer - 1)).to(tl.int64)
+    return tl.where(words.outer == 2, (last << 32) | (low & 0xFFFFFFFF), low)
