@@ -8,7 +8,7 @@ PAGE_SIZE = 64
 INDEX_DIM = 128
 CONTEXT = 32768
 
-Op = Literal["step", "host", "logits", "topk", "indexer_topk", "attention", "quantize_query", "selection"]
+Op = Literal["step", "host", "logits", "topk", "indexer_topk", "attention", "quantize_query", "selection", "layer"]
 Picks = Literal["independent", "shared", "leading", "counted", "all"]
 
 
@@ -17,7 +17,7 @@ class Case:
     """A shape to time.
 
     A "step" is `indexer_topk` then `sparse_attention`, and "host" is its eager host time. "selection" is the host time
-    of choosing attention's backend again.
+    of choosing attention's backend again. A "layer" is its norms, rotations, quantising and stores.
 
     Attributes:
         rows_each: causal rows at the end of each request.

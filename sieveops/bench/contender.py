@@ -53,6 +53,8 @@ def run_ours(inputs: Inputs, backend: str | None = None, call: Callable[..., Any
         return logits(x.index_q, x.weights, x.index_cache, x.batch, clean=False, backend=backend)
     if case.op == "topk":
         return topk(x.scores, case.k, lengths=x.lengths, backend=backend)
+    if case.op == "layer":
+        return x.layer.run(backend, call)
     if case.op == "quantize_query":
         return quantize(x.index_q, x.weights, backend=backend)
     if not case.scores_keys:

@@ -12,6 +12,7 @@ from sieveops._data.cache import PagedCache
 from sieveops._data.elements import E4M3
 from sieveops._data.formats import find_format
 from sieveops.bench.case import INDEX_DIM, PAGE_SIZE, Case
+from sieveops.bench.layer import layer_bytes, make_layers
 from sieveops.bench.limit import row_dim, token_bytes
 
 COLD_BYTES = 256 << 20
@@ -39,6 +40,7 @@ class Inputs:
     cache: Any = None
     positions: Any = None
     slots: Any = None
+    layer: Any = None
     scale: float = 192**-0.5
 
     @property
@@ -86,6 +88,8 @@ def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
     index_shape = (calls, case.rows, case.index_heads)
     if case.op == "topk":
         deal(scores=_scores(case.scores, (calls, case.rows, case.context), device))
+    if case.op == "layer":
+        deal(layer=make_layers(case, calls, device))
     if case.op == "quantize_query":
         deal(index_q=_normal((*index_shape, INDEX_DIM), device), weights=torch.randn(index_shape, device=device))
     if case.scores_keys:
@@ -136,6 +140,7 @@ def _count_calls(case: Case) -> int:
     if case.is_prefill:
         return 1
     read = 4 * case.rows * case.context if case.op == "topk" else 0
+    read += sum(layer_bytes(case)) if case.op == "layer" else 0
     read += 2 * case.rows * case.index_heads * INDEX_DIM if case.op == "quantize_query" else 0
     read += sum(case.seq_lens) * token_bytes(case.index_format) if case.scores_keys else 0
     keys = sum(case.seq_lens) if case.picks == "all" else case.rows * case.k

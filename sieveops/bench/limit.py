@@ -2,6 +2,7 @@
 
 from sieveops._data.formats import find_format
 from sieveops.bench.case import INDEX_DIM, Case
+from sieveops.bench.layer import layer_bytes
 
 # Measured on the card: a streaming read, large matrix products, and an empty kernel in a graph.
 BYTES_PER_MICROSECOND = 3.17e6
@@ -33,6 +34,8 @@ def _ops(case: Case) -> list[tuple[int, float]]:
     pairs, picks_bytes, queries = sum(lengths), 4 * case.rows * case.k, case.rows * case.index_heads
     if case.op == "topk":
         return [(4 * pairs + picks_bytes, 0)]
+    if case.op == "layer":
+        return [(moved, 0) for moved in layer_bytes(case)]
     if case.op == "quantize_query":
         return [(queries * (3 * INDEX_DIM + 8), 0)]
     ops = []

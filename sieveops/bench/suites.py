@@ -33,6 +33,7 @@ def _decode() -> list[Case]:
         *_grid(attention, heads=(64, 128), batch=_FEWER_BATCHES),
         *_grid(replace(attention, format="bf16"), batch=_FEWER_BATCHES),
         *_grid(Case("attention", heads=64, format="fp8_ds_v4", k=512), batch=_FEWER_BATCHES),
+        Case("layer", 32, heads=128),
         Case("host", heads=128),
         Case("selection", heads=128),
     ]
@@ -46,6 +47,7 @@ def _prefill() -> list[Case]:
         *_grid(Case("indexer_topk", rows_each=4096), index_heads=(64, 32), context=contexts),
         *_grid(replace(attention, format="bf16"), picks=("independent", "shared"), heads=(8, 16, 64, 128)),
         *_grid(attention, picks=("independent", "shared"), heads=(16, 128)),
+        Case("layer", rows_each=4096, heads=128),
     ]
 
 
