@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import DeepseekV32Config, DeepseekV32Model, DynamicCache
-from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb, apply_rotary_pos_emb_interleave
 
 import sieveops as so
 from sieveops.conformance import compare
@@ -41,33 +40,29 @@ def run_stock(model: Any, embeddings: Tensor) -> tuple[Tensor, Tensor]:
     return seen["picks"][0], seen["out"][0]
 
 
-def project(model: Any, embeddings: Tensor) -> dict[str, Tensor]:
-    """Every token's latent and index key, and the last token's queries, from the layer's own weights."""
-    layer = model.layers[0].self_attn
-    indexer, hidden = layer.indexer, model.layers[0].input_layernorm(embeddings)[0]
-    cos, sin = (each[0] for each in model.rotary_emb(hidden, torch.arange(len(hidden), device=hidden.device)[None]))
+class Projections(NamedTuple):
+    """What a layer's matrices give: every token's cache row and index key, and the last token's queries."""
 
-    def rotate(apply: Any, vectors: Tensor) -> Tensor:
-        """`vectors [tokens, heads, 64]` belong to the last tokens."""
-        return apply(vectors, vectors, cos[-len(vectors) :], sin[-len(vectors) :], unsqueeze_dim=1)[0]
+    rows: Tensor
+    index_keys: Tensor
+    q: Tensor
+    index_q: Tensor
+    weights: Tensor
 
-    def rotate_index(vectors: Tensor) -> Tensor:
-        return torch.cat((rotate(apply_rotary_pos_emb, vectors[..., :64]), vectors[..., 64:]), -1)
 
-    latent, rope = layer.kv_a_proj_with_mqa(hidden).split((512, 64), -1)
-    residual = layer.q_a_layernorm(layer.q_a_proj(hidden[-1:]))
-    q, q_rope = layer.q_b_proj(residual).view(1, layer.num_heads, -1).split((128, 64), -1)
-    to_keys, to_values = layer.kv_b_proj.weight.view(layer.num_heads, -1, 512).split(128, 1)
-    return {
-        "latent": layer.kv_a_layernorm(latent),
-        "rope": rotate(apply_rotary_pos_emb_interleave, rope[:, None])[:, 0],
-        "index_keys": rotate_index(indexer.k_norm(indexer.wk(hidden))[:, None])[:, 0],
-        "index_q": rotate_index(indexer.wq_b(residual).view(1, indexer.n_heads, -1)),
-        "weights": indexer.weights_proj(hidden[-1:]),
-        "q": torch.einsum("thd,hdc->thc", q, to_keys).contiguous(),  # absorbed: it scores latents, not keys
-        "q_rope": rotate(apply_rotary_pos_emb_interleave, q_rope),
-        "to_values": to_values,
-    }
+def project(layer: Any, hidden: Tensor) -> Projections:
+    indexer, query_latent = layer.indexer, so.transform(layer.q_a_proj(hidden[-1:]), norm=rms_norm(layer.q_a_layernorm))
+    return Projections(
+        rows=layer.kv_a_proj_with_mqa(hidden),
+        index_keys=indexer.wk(hidden),
+        q=layer.q_b_proj(query_latent).view(1, layer.num_heads, -1),
+        index_q=indexer.wq_b(query_latent).view(1, indexer.n_heads, -1),
+        weights=indexer.weights_proj(hidden[-1:]),
+    )
+
+
+def rms_norm(module: Any) -> so.Norm:
+    return so.Norm(module.weight, eps=module.variance_epsilon)
 
 
 @torch.no_grad()
@@ -77,7 +72,17 @@ def decode(context: int, small: bool, device: str) -> Outcome:
     with torch.device(device):
         model = DeepseekV32Model(config).to(torch.bfloat16).eval()
         embeddings = torch.randn(1, context, config.hidden_size, dtype=torch.bfloat16)
-    layer, tensors, backends = model.layers[0].self_attn, project(model, embeddings), {}
+    layer, backends = model.layers[0].self_attn, {}
+    projected = project(layer, model.layers[0].input_layernorm(embeddings)[0])
+    to_keys, to_values = layer.kv_b_proj.weight.view(layer.num_heads, -1, 512).split(128, 1)
+
+    # Attention turns the last 64 channels in adjacent pairs, and the indexer the first 64 in halves.
+    positions = torch.arange(context, device=device)
+    cos, sin = model.rotary_emb(embeddings.float(), positions[None])
+    angles = torch.cat((cos[0, :, :32], sin[0, :, :32]), 1)
+
+    def index_steps(positions: Tensor) -> dict[str, Any]:
+        return {"rotary": so.Rotary(angles, positions, offset=0, interleaved=False), "hadamard": True}
 
     def run(op: Any, *args: Any, **kwargs: Any) -> Any:
         label = f"store {args[0].format}" if op is so.store else op.__name__
@@ -90,15 +95,20 @@ def decode(context: int, small: bool, device: str) -> Outcome:
     index_cache = so.PagedCache.zeros("fp8_index", pages, PAGE_SIZE, device=device)
     table = torch.randperm(pages, dtype=torch.int32, device=device)[None]
     batch = so.Batch.causal(torch.tensor([context], dtype=torch.int32, device=device), table)
-    slots = run(so.to_slots, torch.arange(context, device=device)[None], batch, cache)[0]
-    run(so.store, cache, tensors["latent"], slots, rope=tensors["rope"])
-    run(so.store, index_cache, tensors["index_keys"], slots)
+    slots, k_norm = run(so.to_slots, positions[None], batch, cache)[0], layer.indexer.k_norm
+    row_norm = rms_norm(layer.kv_a_layernorm)
+    key_norm = so.Norm(k_norm.weight, k_norm.bias, eps=k_norm.eps, center=True)
+    run(so.store, cache, projected.rows, slots, norm=row_norm, rotary=so.Rotary(angles, positions))
+    run(so.store, index_cache, projected.index_keys, slots, norm=key_norm, **index_steps(positions))
 
     # The decode step.
-    scale = (config.index_head_dim * config.index_n_heads) ** -0.5
-    scoring = (*run(so.quantize_query, tensors["index_q"], tensors["weights"], scale=scale), index_cache, batch)
+    scale, last = (config.index_head_dim * config.index_n_heads) ** -0.5, positions[-1:]
+    index_q, weights = run(so.quantize_query, projected.index_q, projected.weights, scale=scale, **index_steps(last))
+    scoring = (index_q, weights, index_cache, batch)
     picks = run(so.indexer_topk, *scoring, config.index_topk)
-    attention = {"q": tensors["q"], "cache": cache, "scale": layer.scaling, "batch": batch, "q_rope": tensors["q_rope"]}
+    q = torch.einsum("thd,hdc->thc", projected.q[..., :128], to_keys).contiguous()  # absorbed: it scores latents
+    q_rope = run(so.transform, projected.q[..., 128:], rotary=so.Rotary(angles, last))
+    attention = {"q": q, "cache": cache, "scale": layer.scaling, "batch": batch, "q_rope": q_rope}
     mixed = run(so.sparse_attention, indices=picks, **attention)
 
     # Both checks raise if a result is outside the library's bounds.
@@ -107,7 +117,7 @@ def decode(context: int, small: bool, device: str) -> Outcome:
 
     stock_picks, stock_out = run_stock(model, embeddings)
     mixed = so.sparse_attention(indices=stock_picks, **attention)
-    out = layer.o_proj(torch.einsum("thc,hdc->thd", mixed, tensors["to_values"]).flatten(1))
+    out = layer.o_proj(torch.einsum("thc,hdc->thd", mixed, to_values).flatten(1))
     shared = torch.isin(picks[picks >= 0], stock_picks).float().mean()
     return Outcome(backends, oracle_error, float(shared), float((out - stock_out).norm() / stock_out.norm()))
 
