@@ -1,6 +1,6 @@
-"""Times one full-size DeepSeek V3.2 attention layer in bf16, stock and on sieveops, on a CUDA GPU.
+"""Times one full-size DeepSeek V3.2 or V4-Flash attention layer in bf16, stock and on sieveops, on a CUDA GPU.
 
-    python examples/transformers_layer_timing.py [--contexts 8192 32768]
+    python examples/transformers_layer_timing.py [--model deepseek_v4] [--contexts 8192 32768]
 
 Each figure is the median wall time of a model with that one layer and no MLP to speak of, and the peak memory that the
 call takes beyond the weights and inputs, its cache included. Where a prefill does not fit, it is fed in pieces.
@@ -20,13 +20,24 @@ from torch import Tensor
 from sieveops.integrations.transformers import enable
 
 PIECE = 2048
+# V4's layer is one with an indexer.
+CONFIGS = {
+    "deepseek_v32": {"intermediate_size": 8},
+    "deepseek_v4": {
+        "layer_types": ["compressed_sparse_attention"],
+        "moe_intermediate_size": 8,
+        "mlp_layer_types": ["moe"],
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 1,
+    },
+}
 
 
-def make_models() -> dict[str, Any]:
+def make_models(model_type: str) -> dict[str, Any]:
     torch.manual_seed(0)
-    config = transformers.DeepseekV32Config(num_hidden_layers=1, vocab_size=8, intermediate_size=8)
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=1, vocab_size=8, **CONFIGS[model_type])
     with torch.device("cuda"):
-        stock = transformers.DeepseekV32Model(config).to(torch.bfloat16).eval()
+        stock = transformers.AutoModel.from_config(config).to(torch.bfloat16).eval()
     return {
         "stock": stock,
         "sieveops": enable(copy.deepcopy(stock)),
@@ -76,6 +87,7 @@ def report(name: str, model: Any, context: int, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=CONFIGS, default="deepseek_v32")
     parser.add_argument("--contexts", type=int, nargs="+", default=[8192, 32768], metavar="TOKENS")
     parser.add_argument("--repeats", type=int, default=3, help="timed prefills for each figure")
     args = parser.parse_args()
@@ -83,7 +95,7 @@ def main() -> None:
         parser.error("needs a CUDA GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"context  {'':14} prefill ms  peak GB  decode ms")
-    models = make_models()
+    models = make_models(args.model)
     for context in args.contexts:
         for name, model in models.items():
             report(name, model, context, args.repeats)

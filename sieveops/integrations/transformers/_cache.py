@@ -51,7 +51,7 @@ class PagedLayer(CacheLayerMixin):
         self.recent: dict[str, Recent] = {}
         self.mask: Tensor | None = None
         self._length: Tensor | None = None  # of a static cache
-        self.is_initialized = False
+        self.is_initialized = self._was_made_in_graph = False
 
     def reset(self) -> None:
         if self._length is None:
@@ -103,9 +103,22 @@ class PagedLayer(CacheLayerMixin):
 
     def _pin(self, tensor: Tensor) -> Tensor:
         """Tells the compiler that a CUDA graph may write to a static cache's tensor in place."""
-        if self.capacity is not None and not torch.compiler.is_compiling():
-            mark_static_address(tensor)
+        if self.capacity is not None:
+            if torch.compiler.is_compiling():
+                self._was_made_in_graph = True
+            else:
+                mark_static_address(tensor)
         return tensor
+
+    def leave_graph_memory(self) -> None:
+        """Copies what a compiled first pass has made, as the next CUDA graph to run would overwrite it."""
+        if not self._was_made_in_graph or self.mask is None:
+            return
+        caches, state = self.caches, (self.mask, self.get_seq_length(), self.recent)
+        self._clear()
+        for name, cache in caches.items():
+            self.caches[name] = PagedCache(cache.format, *(self._kept(None, plane) for plane in cache.planes))
+        self.commit(*state)
 
     def get_seq_length(self) -> Any:
         if self._length is not None:

@@ -80,7 +80,10 @@ def end_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output
 def mask_for_generate(config: Any, attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
     """What `generate` passes with a static cache: still a padding mask, but of one shape, so that it compiles once."""
     (cache,) = (kwargs[name] for name in _CACHE_NAMES if name in kwargs)
-    capacity = next(iter(_adopt(cache, config.get_text_config()).values())).capacity
+    layers = list(_adopt(cache, config.get_text_config()).values())
+    for layer in layers:
+        layer.leave_graph_memory()
+    capacity = layers[0].capacity
     if attention_mask is None or capacity is None:
         return attention_mask
     return torch.nn.functional.pad(attention_mask, (0, capacity - attention_mask.shape[1]))

@@ -42,8 +42,7 @@ def _measure(attention: Any, latents: Tensor) -> Tensor:
     copies = requests if any(is_hooked(each) for each in linear.modules()) else 1
     identity = torch.eye(rank, dtype=latents.dtype, device=latents.device).repeat(copies, 1, 1, 1)
     transposed = linear(identity)
-    weights = [*linear.parameters(), *linear.buffers()]
-    is_quantized = any(each.dtype.itemsize == 1 or not each.is_floating_point() for each in weights)
+    is_quantized = any(_is_quantized(each) for each in (*linear.parameters(), *linear.buffers()))
     tolerance = _QUANTIZED_ROUNDING if is_quantized else _ROUNDING[transposed.dtype]
     for run in runs(tokens, max(_TOKENS_PER_CHECK // requests, 1)):
         given = latents[:, None, run]
@@ -55,6 +54,11 @@ def _measure(attention: Any, latents: Tensor) -> Tensor:
             "matrix, so sieveops cannot absorb it: remove them, or call disable(model)",
         )
     return transposed[:, 0].mT
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    """A subclass, such as torchao's, shows the dtype that it stands for."""
+    return weight.dtype.itemsize == 1 or not weight.is_floating_point() or type(weight) not in (Tensor, nn.Parameter)
 
 
 def _per_head(vectors: Tensor, matrices: Tensor, chunk: Chunk) -> Tensor:

@@ -101,6 +101,7 @@ TOWERS = {
     },
 }
 FAMILIES = list(TEXT)
+WIDE_ROWS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "initializer_range": 0.05}
 
 
 def make_config(family, **changes):

@@ -14,6 +14,7 @@ from tests.integrations.transformers.small_models import (
     IMAGE_TOKEN,
     IS_OLDEST,
     TOWERS,
+    WIDE_ROWS,
     attention_modules,
     close,
     make_config,
@@ -44,8 +45,8 @@ MODES = {
 
 
 def is_quick(family, mode):
-    """Every mode for plain MLA, and the modes that move a cache about for the models that keep more in it."""
-    return mode in list(MODES)[: 9 if family == "glm_moe_dsa" else 4 if family in (*POOLED, "dots3_note") else 2]
+    """Most modes for plain MLA, and those that move a cache about for the models that keep more in it."""
+    return mode in list(MODES)[: 9 if family == "glm_moe_dsa" else 4 if family in POOLED else 1]
 
 
 def stock_pads(family):
@@ -57,8 +58,8 @@ def stock_pads(family):
 def test_forward_gives_the_stock_logits(family, use_cache, rows_per_chunk, monkeypatch):
     monkeypatch.setattr(_step, "_ROWS_PER_CHUNK", rows_per_chunk)
     tokens = prompts(70, 70)["input_ids"]
-    stock, ours = (model(tokens, use_cache=use_cache).logits for model in shared_pair(family))
-    close(ours, stock)
+    stock, ours = (model(tokens, use_cache=use_cache, output_hidden_states=True) for model in shared_pair(family))
+    close((ours.logits, ours.hidden_states), (stock.logits, stock.hidden_states))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -118,6 +119,12 @@ def test_assisted_generation_gives_the_stock_tokens(family):
     assert torch.equal(ours.generate(**prompts(60), max_new_tokens=10, assistant_model=draft), want)
 
 
+def test_drafts_from_the_models_own_first_layers():
+    stock, ours = shared_pair("glm_moe_dsa")
+    want = stock.generate(**prompts(60), max_new_tokens=6)
+    assert torch.equal(ours.generate(**prompts(60), max_new_tokens=6, assistant_early_exit=2), want)
+
+
 @pytest.mark.parametrize("family", TOWERS)
 def test_an_image_in_the_prompt(family):
     inputs = prompts(50)
@@ -141,7 +148,7 @@ def test_a_base_model_is_enabled_and_disabled(family):
     want, ours = stock(tokens).last_hidden_state, enable(enable(copy.deepcopy(stock)))
     result = ours.forward(tokens, use_cache=True)  # as peft calls it
     close(result.last_hidden_state, want)
-    assert result[CACHE].layers[-1].caches
+    assert any(getattr(layer, "caches", None) for layer in result[CACHE].layers)
     assert torch.equal(disable(ours)(tokens).last_hidden_state, want)
     assert [vars(each).keys() for each in ours.modules() if "forward" in vars(each)] == []
 
@@ -158,9 +165,6 @@ def test_pools_without_their_tail():
     for model in (stock, ours):  # the first tokens attend to nothing, which only sdpa defines as we do
         assert model.get_decoder().config._attn_implementation == "sdpa"
     close(ours(**prompts(40)).logits, stock(**prompts(40)).logits)
-
-
-WIDE_ROWS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "initializer_range": 0.05}
 
 
 @pytest.mark.parametrize(

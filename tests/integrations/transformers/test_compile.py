@@ -1,14 +1,19 @@
 """An enabled model is one graph, as the stock one is."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 
-from tests.integrations.transformers.small_models import CACHE, FAMILIES, IS_OLDEST, close, prompts, shared_pair
+from tests.integrations.transformers.small_models import CACHE, FAMILIES, IS_OLDEST, close, make_pair, prompts
 
 slow = pytest.mark.slow
+
+
+def whole_or_one_layer(family, **changes):
+    """Tracing takes seconds a layer, so the default tests take one of one architecture."""
+    whole = [pytest.param(each, {}, marks=slow, id=each) for each in FAMILIES]
+    quick = pytest.param(family, changes | {"num_hidden_layers": 1}, id="one-layer")
+    return pytest.mark.parametrize(("family", "changes"), [quick, *whole])
 
 
 @pytest.fixture
@@ -27,20 +32,18 @@ def compile_whole():
     torch.compiler.reset()
 
 
-def traceable_pair(family):
+def traceable_pair(family, **changes):
     if IS_OLDEST and family in ("deepseek_v4", "glm5_next"):
         pytest.skip("the stock model is not one graph in this release")
-    stock, ours = (copy.deepcopy(model) for model in shared_pair(family))
+    stock, ours = make_pair(family, **changes)
     for model in (stock, ours):
         model.set_experts_implementation("batched_mm")
     return stock, ours
 
 
-@pytest.mark.parametrize(
-    "family", [each if each == "glm_moe_dsa" else pytest.param(each, marks=slow) for each in FAMILIES]
-)
-def test_a_padded_prefill_with_autograd_on(family, compile_whole):
-    (stock, ours), inputs = traceable_pair(family), prompts(40, 25)
+@whole_or_one_layer("deepseek_v32", mlp_layer_types=["dense"])
+def test_a_padded_prefill_with_autograd_on(family, changes, compile_whole):
+    (stock, ours), inputs = traceable_pair(family, **changes), prompts(40, 25)
     with torch.enable_grad():
         result = compile_whole(ours)(**inputs)
     close(result.logits[:, -25:], stock(**inputs).logits[:, -25:])
@@ -52,11 +55,9 @@ def test_a_padded_prefill_with_autograd_on(family, compile_whole):
     close(ours(**step, **{CACHE: result[CACHE]}).logits, stock(**step, **{CACHE: stock(**inputs)[CACHE]}).logits)
 
 
-@pytest.mark.parametrize(
-    "family", [each if each == "deepseek_v4" else pytest.param(each, marks=slow) for each in FAMILIES]
-)
-def test_decoding_with_a_static_cache_compiles_once(family, compile_whole):
-    stock, ours = traceable_pair(family)
+@whole_or_one_layer("deepseek_v4", mlp_layer_types=["moe"], layer_types=["compressed_sparse_attention"])
+def test_decoding_with_a_static_cache_compiles_once(family, changes, compile_whole):
+    stock, ours = traceable_pair(family, **changes)
     compiled = compile_whole(ours.__call__)
     ours.get_compiled_call = lambda _: compiled
     settings = transformers.CompileConfig()

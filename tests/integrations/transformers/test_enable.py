@@ -7,12 +7,16 @@ import torch
 import transformers
 
 import sieveops as so
+from sieveops.backends.ascend.routes import Route
 from sieveops.integrations.transformers import _attention, _enable, disable, enable
+from tests.backends.ascend.simulator import on_cpu
 from tests.integrations.transformers.small_models import (
     CACHE,
     FAMILIES,
+    WIDE_ROWS,
     attention_modules,
     close,
+    make_pair,
     prompts,
     relative_error,
     shared_pair,
@@ -35,8 +39,8 @@ def test_forward_runs_with_autograd_on_and_backward_raises_until_disable(ours):
     assert "create_masks_for_generate" not in vars(model)
 
 
-def test_a_model_keeps_its_signature_and_can_be_pickled(ours):
-    stock = shared_pair("deepseek_v32")[0]
+def test_a_model_keeps_its_signature_and_can_be_pickled():
+    stock, ours = make_pair()
     assert inspect.signature(ours.model.forward) == inspect.signature(stock.model.forward)
     twin = pickle.loads(pickle.dumps(ours))
     assert torch.equal(twin(**prompts(20)).logits, ours(**prompts(20)).logits)
@@ -71,6 +75,20 @@ def test_attention_is_promised_plain_picks_where_it_gets_them(family, promises, 
     monkeypatch.setattr(so, "sparse_attention", lambda *args, **named: given.append(named) or attend(*args, **named))
     shared_pair(family)[1](**prompts(20, 9))
     assert [named["plain_topk"] for named in given] == promises
+
+
+def test_ascend_a5_reads_the_cache_in_place(monkeypatch):
+    ours, routes, attend = make_pair(**WIDE_ROWS)[1].bfloat16(), [], so.sparse_attention
+
+    def explained(*args, **named):
+        routes.extend(so.explain(attend, *args, **named).candidates[0].reasons)
+        return attend(*args, **named)
+
+    want = ours(**prompts(12, 7)).logits
+    monkeypatch.setattr(so, "sparse_attention", explained)
+    with on_cpu.simulate("a5"):
+        assert relative_error(ours(**prompts(12, 7)).logits[:, -7:], want[:, -7:]) < 0.02
+    assert routes == [Route.PROMISED.value] * 3
 
 
 def test_norms_and_rotations_run_inside_the_stores(ours, monkeypatch):

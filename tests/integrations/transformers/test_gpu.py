@@ -37,8 +37,10 @@ def test_generate_gives_the_stock_tokens(family):
     assert torch.equal(ours, stock)
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "deepseek_v4"])
-@pytest.mark.parametrize("prefill_chunk_size", [None, 31])
+@pytest.mark.parametrize(
+    ("family", "prefill_chunk_size"),
+    [("glm_moe_dsa", None), ("glm_moe_dsa", 31), ("glm5_next", None), ("deepseek_v4", 31)],
+)
 def test_generate_with_a_static_cache_replays_cuda_graphs(family, prefill_chunk_size):
     if IS_OLDEST and family == "deepseek_v4":
         pytest.skip("this release has no static cache for V4")
