@@ -60,6 +60,10 @@ def _call_of(model: Model, args: argparse.Namespace, hardware: Hardware) -> dict
     shape = Shape(args.format or format, args.heads or heads, args.dim or dim, args.page_size, k, args.rows)
     sample = Sample(shape, hardware.name, op.serves_indexer)
     call = op.sample(sample)
+    if args.op in ("topk", "indexer_topk"):
+        call |= {"keep_first": model.keep_first, "keep_last": model.keep_last}
+    if args.op == "indexer_topk" and model.top_blocks:
+        call["within"] = ints(sample.rows, model.top_blocks)
     if attends:
         call["value_dim"] = min(model.value_dim, sample.dim)
         if model.sink:

@@ -107,6 +107,8 @@ class _Layer:
         rows, table = requests * rows_each, self._ints(requests, -(-context // self._cache.page_size))
         bounds = torch.arange(0, rows + 1, rows_each, dtype=torch.int32, device=self._device) if ragged else None
         yield from self._storing(rows)
+        if rows == 1 and (self._model.pool_size > 1 or self._model.window):
+            yield from self._pooling(rows)
         yield from self._prefilling(rows, context)
         causal = so.Batch.causal(self._ints(requests), table, cu_seqlens_q=bounds)
         for batch in (causal, so.Batch(self._ints(rows), table, cu_seqlens_q=bounds)):
@@ -133,7 +135,8 @@ class _Layer:
             logits = weights.new_empty(rows, context)
             yield partial(so.indexer_logits, q, weights, keys, batch)
             yield partial(shift_logits, logits, ints, ints, True)
-            yield partial(so.topk, logits, model.k, lengths=ints, column_starts=ints)
+            kept = {"keep_first": model.keep_first, "keep_last": model.keep_last}
+            yield partial(so.topk, logits, model.k, lengths=ints, column_starts=ints, **kept)
         cache, indices = (
             so.PagedCache(self._plain_format, self._floats(1, 1, model.dim)),
             self._ints(rows, model.attended),
@@ -151,6 +154,10 @@ class _Layer:
             q = self._floats(*q.shape, dtype=torch.int8).view(stored)
         for scored in (False, True):
             yield partial(so.indexer_topk, q, weights, self._index_cache, batch, model.k, return_scores=scored)
+        for options in self._selections(rows):
+            yield partial(so.indexer_topk, q, weights, self._index_cache, batch, model.k, **options)
+        if model.attended > model.k:  # its picks are pools
+            yield partial(so.expand_blocks, self._ints(rows, model.k), model.pool_size, self._ints(rows), tail=True)
         if rows * batch.width(self._index_cache) <= _MOST_LOGITS:
             for clean in (False, True):
                 yield partial(so.indexer_logits, q, weights, self._index_cache, batch, clean=clean)
@@ -160,6 +167,21 @@ class _Layer:
         yield partial(so.merge_topk, self._ints(2, rows, model.k), self._floats(2, rows, model.k).float(), model.k)
         if model.window:
             yield partial(so.window_indices, self._ints(rows), model.window)
+
+    def _selections(self, rows: int) -> Iterator[dict[str, Any]]:
+        model = self._model
+        if model.keep_first or model.keep_last:
+            yield {"keep_first": model.keep_first, "keep_last": model.keep_last}
+        if model.top_blocks:
+            yield from ({"top_blocks": model.top_blocks}, {"within": self._ints(rows, model.top_blocks)})
+
+    def _pooling(self, rows: int) -> Iterator[partial[Any]]:
+        """A small group and a large one, with gates and bias in the activations' type or in fp32."""
+        dtypes = (self._dtype, torch.float32)
+        for width, dtype, gate_dtype, bias_dtype in itertools.product((4, 128), dtypes, dtypes, dtypes):
+            values, gates = (self._floats(1, self._model.index_dim, dtype=each) for each in (dtype, gate_dtype))
+            bias = self._floats(width, self._model.index_dim, dtype=bias_dtype)
+            yield partial(so.pool, values, gates, self._ints(rows, width), bias=bias)
 
     def _attending(self, rows: int, heads: int, batch: so.Batch) -> Iterator[partial[Any]]:
         model, q = self._model, self._floats(rows, heads, self._model.dim)

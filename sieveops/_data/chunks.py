@@ -1,8 +1,10 @@
 """Cuts rows and batches into runs, with no host synchronisation."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from sieveops._data.batch import Batch
 
@@ -26,6 +28,11 @@ def row_chunks(batch: Batch, num_rows: int, max_rows: int) -> Iterator[tuple[sli
     for requests in even_runs(0, table.shape[0], max(max_rows // rows_each, 1)):
         for rows in even_runs(requests.start * rows_each, requests.stop * rows_each, max_rows):
             yield rows, Batch(lengths[rows], table[requests], max_length=batch.max_length)
+
+
+def rows_of(tensor: Tensor | None, rows: slice) -> Any:
+    """A run of an optional tensor's rows. It spares the view, and its microseconds, when the run is all of them."""
+    return tensor if tensor is None or rows.stop - rows.start == tensor.shape[0] else tensor[rows]
 
 
 def even_runs(start: int, stop: int, longest: int) -> Iterator[slice]:

@@ -61,8 +61,8 @@ def select(
 def resolve(
     combination: Combination, backend: str | None, parts: Parts | None = None, composite: str | None = None
 ) -> Explanation:
-    if parts:
-        return _resolve_composite(combination, backend, parts(combination))
+    if parts and (pieces := parts(combination)):
+        return _resolve_composite(combination, backend, pieces)
     override = override_for(combination.op, backend, composite)
     candidates = _candidates(combination)
     chosen = next(filter(None, (_best(candidates, group) for group in override.groups)), None)

@@ -37,6 +37,7 @@ class Op(Generic[Call]):
     """One op's contract. Its record has a field for each argument of the public function, and for each result.
 
     Attributes:
+        parts: the ops that make up a call which no backend runs whole, or none if this call has no composite form.
         serves_indexer: whether its sample call has the indexer's heads, width and format, and not attention's.
     """
 
@@ -94,13 +95,19 @@ class Op(Generic[Call]):
         self.allocate(call)
         self._library_op(call, backend)
 
-    def _run_eagerly(self, call: Call, backend: str | None, *, traceable: bool = True) -> None:
+    def run_part(self, call: Call, backend: str | None, composite: str) -> None:
+        """Runs a call as a part of the op named `composite`."""
+        self._run_eagerly(call, backend, traceable=False, composite=composite)
+
+    def _run_eagerly(
+        self, call: Call, backend: str | None, *, traceable: bool = True, composite: str | None = None
+    ) -> None:
         """Checks and selection take longer than a launch too, so a call like an earlier one follows its plan."""
         if is_autocast_on():  # it would round a backend's products, and it refuses to join the other 16-bit type
             with autocast_off():
-                return self._run_eagerly(call, backend, traceable=traceable)
+                return self._run_eagerly(call, backend, traceable=traceable, composite=composite)
         try:
-            key: Any = (self, backend, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
+            key: Any = (self, backend, composite, scoped.get(), torch.is_grad_enabled(), self._signature.of(call))
             plan = plans.get(key)
         except (AttributeError, TypeError):
             key = plan = None
@@ -121,7 +128,7 @@ class Op(Generic[Call]):
         changes = zip(self._signature.names, given, self._signature.values(call), strict=True)
         resolved = tuple((name, new) for name, old, new in changes if old is not new)
         checked = self._signature.objects(call)
-        kernel = self.run(call, backend, main.device)
+        kernel = self.run(call, backend, main.device, composite)
         if key is not None and kernel is not None:
             pairs = zip(checked, self._signature.objects(call), strict=True)
             converts = any(old is not None and old is not new for old, new in pairs)

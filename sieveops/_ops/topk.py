@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from sieveops._data import checks as check
+from sieveops._data.chunks import rows_of, runs_within
 from sieveops._data.tensors import as_int32, unit_stride
 from sieveops._dispatch.hardware import Hardware
 from sieveops._dispatch.interface import Combination
 from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES, Record, record, result, setting
+from sieveops._ops.force_ends import FORCE_ENDS, ForceEndsCall
 from sieveops._ops.op import Op, size_class
 from sieveops._ops.sample import CONTEXT, Sample, floats, ints
+
+KEEPING = frozenset({"keep_first", "keep_last"})
 
 
 @record("topk")
@@ -24,6 +28,8 @@ class TopkCall(Record):
     out: Tensor = result()
     out_scores: Tensor | None = result()
     scratch_bytes: int = setting(default=DEFAULT_SCRATCH_BYTES)
+    keep_first: int = 0
+    keep_last: int = 0
 
 
 def topk(
@@ -32,6 +38,8 @@ def topk(
     *,
     lengths: Tensor | None = None,
     column_starts: Tensor | None = None,
+    keep_first: int = 0,
+    keep_last: int = 0,
     return_scores: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
@@ -45,6 +53,8 @@ def topk(
         scores: `[T, N]` in fp32, fp16 or bf16.
         lengths: `[T]`, how many columns each row offers; by default all that follow its start.
         column_starts: `[T]`, the column of each row's position 0. Columns outside `[0, N)` are never chosen.
+        keep_first, keep_last: so many of the first and last columns that a row offers score +inf.
+            Their sum is at most k.
         return_scores: also return the chosen scores as fp32 `[T, k]`, with -inf beside -1.
     """
     call = TopkCall(
@@ -52,6 +62,8 @@ def topk(
         k=k,
         lengths=lengths,
         column_starts=column_starts,
+        keep_first=keep_first,
+        keep_last=keep_last,
         return_scores=return_scores,
         out=out,  # type: ignore[arg-type]
     )
@@ -68,6 +80,13 @@ class Picking(Protocol):
     out_scores: Tensor | None
 
 
+def check_kept(k: int, keep_first: int, keep_last: int) -> tuple[int, int]:
+    keep_first, keep_last = check.integer("keep_first", keep_first, 0), check.integer("keep_last", keep_last, 0)
+    if keep_first + keep_last > k:
+        raise ValueError(f"keep_first + keep_last must be at most k, which is {k}, got {keep_first} + {keep_last}")
+    return keep_first, keep_last
+
+
 def allocate_picks(call: Picking, main: Tensor) -> None:
     if call.out is None:
         call.out = main.new_empty(main.shape[0], call.k, dtype=torch.int32)
@@ -75,11 +94,21 @@ def allocate_picks(call: Picking, main: Tensor) -> None:
         call.out_scores = main.new_empty(main.shape[0], call.k, dtype=torch.float32)
 
 
+def _parts(whole: Combination) -> tuple[Combination, ...]:
+    if not whole.features & KEEPING:
+        return ()
+    forcing = Combination("force_ends", whole.hardware, whole.dtype, whole.dtype, rows=whole.rows)
+    return forcing, whole._replace(features=whole.features - KEEPING)
+
+
 class _Topk(Op[TopkCall]):
+    parts = staticmethod(_parts)
+
     def check(self, call: TopkCall) -> Tensor:
         rows, _ = check.tensor("scores", call.scores, "TN", check.FLOATS)
         device = call.scores.device
         call.k = check.integer("k", call.k, 0)
+        call.keep_first, call.keep_last = check_kept(call.k, call.keep_first, call.keep_last)
         if call.lengths is not None:
             check.shaped("lengths", call.lengths, (rows,), check.INDICES, device)
         if call.column_starts is not None:
@@ -101,6 +130,23 @@ class _Topk(Op[TopkCall]):
             call.lengths = as_int32(call.lengths)
         if call.column_starts is not None:
             call.column_starts = as_int32(call.column_starts)
+
+    def compose(self, call: TopkCall, backend: str | None) -> None:
+        """The scores are the caller's, so the kept ones are raised in a copy."""
+        num_rows, width = call.scores.shape
+        for rows in runs_within(num_rows, call.scratch_bytes, width * call.scores.itemsize):
+            scores, lengths, starts, out, out_scores = (
+                rows_of(each, rows)
+                for each in (call.scores, call.lengths, call.column_starts, call.out, call.out_scores)
+            )
+            copy, window = scores.new_empty(scores.shape), {"lengths": lengths, "column_starts": starts}
+            kept = {"keep_first": call.keep_first, "keep_last": call.keep_last}
+            FORCE_ENDS.run_part(ForceEndsCall(scores=scores, copy=copy, **window, **kept), backend, self.name)
+            picking = TopkCall(
+                scores=copy, k=call.k, **window, return_scores=call.return_scores, out=out, out_scores=out_scores
+            )
+            self.run_part(picking, backend, self.name)
+            del copy, picking  # or they would outlive the next run's allocation
 
     def sample(self, sample: Sample) -> dict[str, Any]:
         return {"scores": floats(sample.rows, CONTEXT), "k": sample.k, "lengths": ints(sample.rows)}

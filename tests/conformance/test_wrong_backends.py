@@ -11,6 +11,7 @@ import sieveops as so
 from sieveops._conformance.case import SMALL, choose
 from sieveops._conformance.cases import all_cases
 from sieveops._conformance.runner import Runner
+from sieveops._ops.catalog import OPS
 from sieveops.dispatch import Support, backends
 
 WRONG = {}
@@ -271,6 +272,38 @@ def expands_past_the_length(call, right):
     right(call if call.tail else replace(call, lengths=call.lengths + call.block_size))
 
 
+@wrong("force_ends")
+def counts_the_last_from_the_width(call, right):
+    right(replace(call, lengths=None))
+
+
+@wrong("block_logits")
+def scores_block_0_for_none(call, right):
+    right(replace(call, blocks=call.blocks.clamp(min=0)))
+
+
+@wrong("mark_logits")
+def keeps_what_a_row_does_not_see(call, right):
+    table = call.batch.block_table
+    right(
+        replace(call, batch=so.Batch(call.batch.row_lengths(len(call.logits)), table * 0)) if len(table) == 3 else call
+    )
+
+
+@wrong("mark_logits")
+def lets_nan_spoil_a_block(call, right):
+    right(call)
+    if call.out_blocks is not None:
+        size = call.block_size
+        cells = torch.nn.functional.pad(call.logits, (0, -call.logits.shape[1] % size)).unflatten(1, (-1, size))
+        call.out_blocks.masked_fill_(cells.isnan().any(2), math.nan)
+
+
+@wrong("resolve_picks")
+def leaves_short_rows_as_picked(call, right):
+    right(replace(call, columns=call.columns.where(call.columns >= 0, 2**31 - 1)))
+
+
 def failures_of(op):
     outcomes = Runner("cpu").run_all(choose(all_cases(), SMALL, [op]), ["fake"])
     return (outcome.details[0] for outcome in outcomes if outcome.status == "failed")
@@ -317,3 +350,24 @@ def test_two_exact_backends_need_not_agree(add_backend):
 def test_the_built_in_kernels_declare_exactness():
     declaring = {name for name, backend in backends().items() if backend.invariant_logits}
     assert declaring == {"torch", "triton", "cuda_sm90", "cuda_sm100"}
+
+
+# `indexer_topk` has no fused form on the torch backend, so these change the arguments of its composite one.
+WRONG_SELECTIONS = {
+    "keeps one too few": lambda call: replace(call, keep_last=max(call.keep_last - 1, 0)),
+    "looks outside within": lambda call: replace(call, within=None),
+    "takes blocks as half their size": lambda call: replace(
+        call, block_size=call.block_size // (1 + bool(call.top_blocks))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_SELECTIONS)
+def test_a_wrong_selection_is_caught(add_backend, name):
+    def indexer_topk(_, call):
+        OPS["indexer_topk"](WRONG_SELECTIONS[name](call), "torch")
+
+    add_backend("fake", ops=(), indexer_topk=indexer_topk, features=set(dict(OPS["indexer_topk"].record.features)))
+    cases = choose(all_cases(), SMALL, ["indexer_topk"], ["/keep/", "/top_blocks/", "/within/"])
+    outcomes = Runner("cpu").run_all(cases, ["fake"])
+    assert any(outcome.status == "failed" and " wrong" in outcome.details[0] for outcome in outcomes)

@@ -41,12 +41,12 @@ def batches(scene):
     ]
 
 
-def same_picks(scene, shard, group, make_query):
+def same_picks(scene, shard, group, make_query, **kept):
     (cache, table), (whole, whole_table) = scene.held_by(shard), scene.held_by(WHOLE)
     for make_batch, rows in batches(scene):
         q, weights = make_query(rows)
-        got = dcp.indexer_topk(q, weights, cache, make_batch(table), 24, shard, group=group)
-        compare.exact(got, so.indexer_topk(q, weights, whole, make_batch(whole_table), 24))
+        got = dcp.indexer_topk(q, weights, cache, make_batch(table), 24, shard, group=group, **kept)
+        compare.exact(got, so.indexer_topk(q, weights, whole, make_batch(whole_table), 24, **kept))
 
 
 def topk_of_random_keys(shard, group):
@@ -64,6 +64,15 @@ def topk_keeps_nan_only_in_short_rows(shard, group):
     for rows in scene.rows:
         rows[torch.rand(len(rows)) < 0.8] = torch.nan
     same_picks(scene, shard, group, lambda rows: (torch.randn(rows, 2, 4), torch.randn(rows, 2)))
+
+
+def topk_keeps_global_ends(shard, group):
+    scene = Scene.random("fp32", 4, LENGTHS)
+    for rows in scene.rows:
+        rows[torch.rand(len(rows)) < 0.3] = torch.nan
+    for first, last in ((5, 11), (0, 24)):
+        kept = {"keep_first": first, "keep_last": last}
+        same_picks(scene, shard, group, lambda rows: (torch.randn(rows, 2, 4), torch.randn(rows, 2)), **kept)
 
 
 def attention_in_every_layout(shard, group):
@@ -176,6 +185,13 @@ def disagreement_is_an_error(shard, group):
         ):
             with pytest.raises(ValueError, match=f"this process is rank {rank} of {size}"):
                 call(group=group)
+    for options, message in (
+        ({"top_blocks": 2}, "top_blocks is not served"),
+        ({"within": table}, "within is not served"),
+        ({"keep_first": 2, "keep_last": 2}, "at most k"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            dcp.indexer_topk(q, q[..., 0], cache, batch, 3, shard, group=group, **options)
     with pytest.raises(ValueError, match=f"multiple of {size} heads, got 5"):
         dcp.sparse_attention(q, cache, None, 1.0, batch, shard, group=group, out_layout="heads")
     with pytest.raises(ValueError, match=r"rank 1 of . holds .*interleave=7"):
@@ -187,6 +203,7 @@ SCENARIOS = [
     topk_of_random_keys,
     topk_of_ties_across_ranks,
     topk_keeps_nan_only_in_short_rows,
+    topk_keeps_global_ends,
     attention_in_every_layout,
     dense_and_windowed_drafts,
     attention_with_an_extra_cache,

@@ -136,6 +136,21 @@ def test_an_export_with_dynamic_shapes_takes_other_sizes(step_inputs):
     assert_same_step(torch.export.export(Step(), inputs, dynamic_shapes=shapes).module(), step_inputs(9, 4))
 
 
+def test_kept_ends_and_blocks_trace(make_calls, device):
+    class Layers(torch.nn.Module):
+        def forward(self, q, weights, cache, batch, k):
+            first, scores, blocks = so.indexer_topk(
+                q, weights, cache, batch, k, keep_last=3, top_blocks=4, return_scores=True
+            )
+            later = so.indexer_topk(q, weights, cache, batch, k, within=blocks)
+            return first, later, so.topk(scores, 4, keep_first=1)
+
+    arguments = make_calls(device)["indexer_topk"][1]
+    want = Layers()(**arguments)
+    assert_same(torch.compile(Layers(), fullgraph=True, backend="aot_eager")(**arguments), want)
+    assert_same(torch.export.export(Layers(), (), arguments).module()(**arguments), want)
+
+
 def test_a_traced_call_keeps_no_cache_alive(device):
     gather, slots = torch.compile(so.gather, fullgraph=True, backend="eager"), torch.tensor([5], device=device)
     for value in range(3):  # each plane may take the last one's address

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from sieveops._ops.block_logits import BlockLogitsCall
 from sieveops.backends.ascend import attention, indexer, merge, support, vendor
 from sieveops.backends.ascend.chips import CHIPS, Chip
 from sieveops.backends.ascend.routes import HERE
@@ -35,7 +36,10 @@ class AscendBackend(TableBackend):
         own = {
             "store": in_pytorch(_store, *TORCH_OPS["store"].features),
             "indexer_logits": in_pytorch(_indexer_logits, *TORCH_OPS["indexer_logits"].features),
-            "indexer_topk": in_pytorch(lambda call: indexer.indexer_topk(call, chip), "return_scores"),
+            "block_logits": in_pytorch(_block_logits),
+            "indexer_topk": in_pytorch(
+                lambda call: indexer.indexer_topk(call, chip), "return_scores", "keep_first", "keep_last", "keep_from"
+            ),
             "sparse_attention": in_pytorch(
                 lambda call: attention.sparse_attention(call, chip),
                 "q_rope",
@@ -58,6 +62,11 @@ class AscendBackend(TableBackend):
 def _indexer_logits(call: IndexerLogitsCall) -> None:
     _warn_of_slow_logits()
     TORCH_OPS["indexer_logits"].run(call)
+
+
+def _block_logits(call: BlockLogitsCall) -> None:
+    _warn_of_slow_logits()
+    TORCH_OPS["block_logits"].run(call)
 
 
 def _merge_partials(call: MergePartialsCall, chip: Chip) -> None:

@@ -3,7 +3,7 @@
 The vendor's op knows one shape of request: rows that see one more position each, over pages that all exist. So each
 row's table is closed up over its missing pages, and adjacent rows whose lengths rise by one become one request, which
 lets the kernel read their keys once. That covers every paged `Batch` with no host synchronisation. The picks come
-back in no order; they are sorted here, and rescored if scores are wanted.
+back in no order; they are sorted here, and rescored if scores are wanted or kept positions must displace some.
 """
 
 from typing import Any
@@ -20,6 +20,7 @@ from sieveops.backends.ascend.chips import INDEX_DIM, Chip
 from sieveops.backends.torch import codec
 from sieveops.backends.torch.indices import BYTES_PER_INDEX, RowView
 from sieveops.backends.torch.storage import BYTES_PER_ELEMENT, read_factored
+from sieveops.backends.torch.topk import best_columns
 from sieveops.dispatch import IndexerTopkCall
 
 _CAUSAL = 3
@@ -31,11 +32,14 @@ def indexer_topk(call: IndexerTopkCall, chip: Chip) -> None:
     view = RowView(call.batch, call.cache, num_rows)
     pages = -(-view.limit // call.cache.page_size)
     row_bytes = (call.k + pages) * BYTES_PER_INDEX + chip.indexer_heads[-1] * INDEX_DIM * 4
-    if call.return_scores:
+    keeps = bool(call.keep_first or call.keep_last or call.keep_from is not None)
+    if call.return_scores or keeps:
         row_bytes += (call.k + heads) * INDEX_DIM * BYTES_PER_ELEMENT + call.k * heads * 8
     for rows in runs(num_rows, max(call.max_workspace_bytes // row_bytes, 1)):
         call.out[rows] = _pick(call, chip, view, rows, pages) if pages else -1
-        if call.out_scores is not None:
+        if keeps and pages:
+            _keep_ends(call, view, rows)
+        elif call.out_scores is not None:
             call.out_scores[rows] = _rescore(call, view, rows) if pages else -torch.inf
 
 
@@ -120,6 +124,27 @@ def _ascending(picks: Tensor, lengths: Tensor, limit: int) -> tuple[Tensor, Tens
     picks = picks.gather(1, ascending_order(picks, limit))
     present = picks < limit
     return picks.masked_fill_(~present, 0), present
+
+
+def _keep_ends(call: IndexerTopkCall, view: RowView, rows: slice) -> None:
+    """Picks again among the vendor's k and the kept positions: the best of the others are all among those k."""
+    picks, lengths = call.out[rows], view.lengths[rows, None]
+    keep_from = lengths - call.keep_last if call.keep_from is None else call.keep_from[rows, None]
+    most_last = call.keep_last if call.keep_from is None else call.k - call.keep_first
+    ranks = torch.arange(call.keep_first + most_last, dtype=torch.int32, device=picks.device)
+    ends = torch.where(ranks < call.keep_first, ranks, lengths - len(ranks) + ranks)
+    is_kept = (ranks < call.keep_first) | ((ends >= keep_from) & (ends >= call.keep_first))
+    ends = torch.where(is_kept & view.translate(rows, ends)[1], ends, -1)
+    positions = torch.cat((torch.where((picks < call.keep_first) | (picks >= keep_from), -1, picks), ends), 1)
+    scores = torch.cat((_rescore(call, view, rows), torch.full_like(ends, torch.inf, dtype=torch.float32)), 1)
+    order = ascending_order(positions, view.limit)
+    positions, scores = positions.gather(1, order), scores.gather(1, order)
+    # A short row keeps what scores NaN or -inf too.
+    ranking = torch.where(scores > -torch.inf, scores, torch.finfo(torch.float32).min)
+    columns, present, _ = best_columns(ranking, positions >= 0, call.k)
+    call.out[rows] = torch.where(present, positions.gather(1, columns), -1)
+    if call.out_scores is not None:
+        call.out_scores[rows] = torch.where(present, scores.gather(1, columns), -torch.inf)
 
 
 def _rescore(call: IndexerTopkCall, view: RowView, rows: slice) -> Tensor:

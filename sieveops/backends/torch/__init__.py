@@ -6,7 +6,7 @@ from typing import Any
 from sieveops._torch_internals import autocast_off
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
-from sieveops.backends.torch import attention, indices, logits, pools, steps, storage, topk, transforms
+from sieveops.backends.torch import attention, indices, logits, picks, pools, steps, storage, topk, transforms
 from sieveops.dispatch import Backend, Combination, Support
 
 
@@ -46,6 +46,10 @@ TORCH_OPS = {
     "expand_blocks": in_pytorch(pools.expand_blocks, "tail"),
     "pool": in_pytorch(pools.pool, "bias"),
     "localize": in_pytorch(indices.localize),
+    "force_ends": in_pytorch(picks.force_ends),
+    "block_logits": in_pytorch(logits.block_logits),
+    "mark_logits": in_pytorch(picks.mark_logits),
+    "resolve_picks": in_pytorch(picks.resolve_picks),
     "shard_lengths": in_pytorch(steps.shard_lengths),
     "shard_candidates": in_pytorch(steps.shard_candidates),
     "shift_logits": in_pytorch(steps.shift_logits),

@@ -13,7 +13,7 @@ from sieveops.dispatch import MergeTopkCall, TopkCall
 _BYTES_PER_SCORE = 32
 
 
-def _pick(scores: Tensor, offered: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+def best_columns(scores: Tensor, offered: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The best k offered columns of `scores [T, N > 0]` in ascending order, which exist, and their fp32 scores."""
     scores = scores.float()
     chosen = offered & (scores > -torch.inf)
@@ -48,7 +48,7 @@ def topk(call: TopkCall) -> None:
     row_bytes = width * _BYTES_PER_SCORE + call.k * BYTES_PER_INDEX
     for rows in runs(num_rows, limits.fitting(row_bytes, device, call.scratch_bytes)):
         offered = (every_column >= starts[rows]) & (every_column < ends[rows])
-        columns, present, scores = _pick(call.scores[rows, :width], offered, call.k)
+        columns, present, scores = best_columns(call.scores[rows, :width], offered, call.k)
         call.out[rows] = torch.where(present, columns - starts[rows], -1)
         if call.out_scores is not None:
             call.out_scores[rows] = scores
@@ -62,6 +62,6 @@ def merge_topk(call: MergeTopkCall) -> None:
         positions, candidates = (each[:, rows].transpose(0, 1).flatten(1) for each in (call.positions, call.scores))
         order = ascending_order(positions)
         positions, candidates = positions.gather(1, order), candidates.gather(1, order)
-        columns, present, scores = _pick(candidates, positions >= 0, call.k)
+        columns, present, scores = best_columns(candidates, positions >= 0, call.k)
         call.out[rows] = torch.where(present, positions.gather(1, columns), -1)
         call.out_scores[rows] = scores

@@ -93,6 +93,14 @@ def test_large_k(npu, format, k, fused):
     assert bool(npu.launches) == fused
 
 
+def test_kept_ends_stay_on_the_vendors_op(npu):
+    cache, batch = scenes.mixed_batch(preferred_index(npu), 16)
+    batch.block_table[2, 0] = -1
+    kept = {"keep_first": 20, "keep_last": 100, "return_scores": True}
+    npu.verify(so.indexer_topk, *scenes.index_query(cache, 6), cache, batch, 128, **kept)
+    assert [launch.op for launch in npu.launches] == ["quantized_indexer"]
+
+
 def test_a_small_workspace_cuts_the_rows(npu):
     cache, batch = scenes.mixed_batch(preferred_index(npu))
     npu.verify(so.indexer_topk, *scenes.index_query(cache, 6), cache, batch, 64, max_workspace_bytes=80_000)

@@ -42,6 +42,18 @@ def test_context_parallel_decode_with_empty_shards(npu):
     assert {"quantized_indexer", "attention"} <= {launch.op for launch in npu.launches}
 
 
+def test_context_parallel_picks_keep_global_ends(npu):
+    scene, lengths = Scene.random(so.preferred_formats(npu.device).index, 128, [3, 150]), npu.put(ints([3, 150]))
+    query, kept = npu.put(scenes.index_query(scene.held_by(WHOLE)[0], 2)), {"keep_first": 5, "keep_last": 21}
+    offers = []
+    for shard in (dcp.Shard(rank, 3, 4) for rank in range(3)):
+        cache, table = npu.put(scene.held_by(shard))
+        offers.append(offer_candidates(*query, cache, so.Batch(lengths, table), 32, shard, **kept))
+    cache, table = npu.put(scene.held_by(WHOLE))
+    picks = pick_candidates(torch.stack(offers))
+    compare.verify(so.indexer_topk, picks, *query, cache, so.Batch(lengths, table), 32, **kept)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("format", ["bf16_split", "int8_ascend_mla", "fp8_index_split"])
 def test_context_parallel_gather(npu, format, causal):

@@ -85,7 +85,7 @@ REMOVALS = {
     "7: every slot skipped": Removal(
         "a2 a3 a5", storage.store, "where(any_kept, elements", "where(any_kept | True, elements", STORE),
     "8: topk on -inf": Removal(
-        "a2 a3", topk._pick, "torch.finfo(torch.float32).min", "-torch.inf",
+        "a2 a3", topk.best_columns, "torch.finfo(torch.float32).min", "-torch.inf",
         other.test_topk_on_rows_padded_with_minus_infinity),
     "repeated indices, paged": Removal(
         "a2", _Source._whole_cache_request, "-(-self.columns // cache.page_size)", "0",

@@ -65,7 +65,10 @@ def test_context_parallel_decode(trace, kind, style):
     scoring = t.place(build.indexer_topk(t, format=formats.index, k=32, **BATCHES[kind]), style)
     keys = t.place(build.sparse_attention(t, format=formats.kv, counts=True, sink=True, **BATCHES[kind]), style)
     with trace.watching():
-        picks = dcp.indexer_topk(*(scoring[name] for name in ("q", "weights", "cache", "batch", "k")), shard)
+        for kept in ({}, {"keep_first": 2, "keep_last": 9}):
+            picks = dcp.indexer_topk(
+                *(scoring[name] for name in ("q", "weights", "cache", "batch", "k")), shard, **kept
+            )
         for positions in (keys["indices"], None):
             arguments = (keys["q"], keys["cache"], positions, 0.1, keys["batch"], shard)
             dcp.sparse_attention(*arguments, q_layout="heads", counts=keys["counts"], sink=keys["sink"])

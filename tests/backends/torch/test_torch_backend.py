@@ -40,7 +40,7 @@ class RefuseWhatAnNpuLacks(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [op for op in OPS if not OPS[op].record.written_inputs and not OPS[op].parts])
+@pytest.mark.parametrize("name", [op for op in OPS if not OPS[op].record.written_inputs and op != "indexer_topk"])
 def test_a_limited_device_needs_no_sync_float64_or_fp8(make_calls, limited_device, monkeypatch, name):
     op, arguments = make_calls()[name]
     method = getattr(backends()["torch"], name)
@@ -69,9 +69,9 @@ def test_a_limited_device_stores_the_same_bytes(format, request):
 def test_a_cache_first_used_in_inference_mode_can_be_written_outside_it(format):
     cache = so.PagedCache.zeros(format, 1, 4, dim=None if FORMATS[format].dims else 24)
     with torch.inference_mode():
-        so.store(cache, torch.ones(1, cache.dim), torch.tensor([0]))
-    so.store(cache, torch.ones(1, cache.dim), torch.tensor([1]))
-    assert so.gather(cache, torch.tensor([0, 1])).eq(1).all()
+        so.store(cache, torch.full((1, cache.dim), 3.0), torch.tensor([0]))
+    so.store(cache, torch.full((1, cache.dim), 3.0), torch.tensor([1]))
+    assert so.gather(cache, torch.tensor([0, 1])).eq(3).all()
 
 
 def test_e4m3_by_arithmetic_matches_the_dtype(limited_device):

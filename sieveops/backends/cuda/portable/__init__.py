@@ -1,7 +1,7 @@
 """Kernels that use no matrix or copy engine, and so compile for Hopper and Blackwell alike."""
 
 from sieveops.backends.cuda.backend import OpModule
-from sieveops.backends.cuda.portable import indices, merge, quantize_query, shift, storage, transform
+from sieveops.backends.cuda.portable import indices, merge, picks, pools, quantize_query, shift, storage, transform
 
 PORTABLE_OPS: dict[str, OpModule] = {
     "store": storage.STORE,
@@ -12,6 +12,11 @@ PORTABLE_OPS: dict[str, OpModule] = {
     "merge_topk": merge.MERGE_TOPK,
     "to_slots": indices.TO_SLOTS,
     "window_indices": indices.WINDOW_INDICES,
+    "expand_blocks": pools.EXPAND_BLOCKS,
+    "pool": pools.POOL,
+    "force_ends": picks.FORCE_ENDS,
+    "mark_logits": picks.MARK_LOGITS,
+    "resolve_picks": picks.RESOLVE_PICKS,
     "localize": indices.LOCALIZE,
     "shard_lengths": indices.SHARD_LENGTHS,
     "shard_candidates": indices.SHARD_CANDIDATES,

@@ -67,7 +67,7 @@ def _as_operand(stored: tl.tensor, ELEMENT: tl.constexpr, OPERAND: tl.constexpr,
 
 
 @triton.jit
-def _load_query(queries: Queries, row: tl.tensor, FORMAT: tl.constexpr, SCORING: tl.constexpr) -> tl.tuple:
+def load_query(queries: Queries, row: tl.tensor, FORMAT: tl.constexpr, SCORING: tl.constexpr) -> tl.tuple:
     """One row's query as `[dim, heads]` and its weights, both padded with zeros."""
     heads = tl.arange(0, SCORING.heads)
     live = heads < queries.num_heads
@@ -131,6 +131,45 @@ def _gather_keys(
 
 
 @triton.jit
+def _row_scales(cache: CacheView, tokens: Tokens, FORMAT: tl.constexpr) -> tl.tensor:
+    """A scale that covers its whole row is not negative, so it passes through the ReLU."""
+    scales = tl.full((), 1.0, tl.float32)
+    if FORMAT.scale is not None and not FORMAT.group:
+        scales = decode(load_scales(cache, tokens, 0, tokens.valid, FORMAT), FORMAT.scale, False)
+    return scales
+
+
+@triton.jit
+def tiled_logits(
+    query: tl.tuple, cache: CacheView, tokens: Tokens, FORMAT: tl.constexpr, SCORING: tl.constexpr
+) -> tl.tensor:
+    """What `_score_run` works out, for one row from `load_query` and any tokens."""
+    keys = _gather_keys(cache, None, tokens, None, 0, FORMAT, SCORING)
+    return _weigh_heads(dot(keys, query[0]), query[1]) * _row_scales(cache, tokens, FORMAT)
+
+
+@triton.jit
+def general_logits(
+    queries: Queries,
+    row: tl.tensor,
+    dim: tl.tensor,
+    cache: CacheView,
+    tokens: Tokens,
+    FORMAT: tl.constexpr,
+    QUERY: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    q, weights, num_heads, _ = queries
+    x = tl.zeros(tokens.pages.shape, tl.float32)
+    for block in span(0, ceil_div(num_heads, _GENERAL_HEADS)):
+        heads = block * _GENERAL_HEADS + tl.arange(0, _GENERAL_HEADS)
+        products = general_products(q, row, heads, num_heads, dim, cache, tokens, QUERY, COLUMNS, PRECISION, FORMAT)
+        x += _weigh_heads(products, tl.load(row_of(weights, row) + heads, heads < num_heads, other=0))
+    return x
+
+
+@triton.jit
 def _score_run(
     queries: Queries,
     cache: CacheView,
@@ -149,7 +188,7 @@ def _score_run(
     ROWS: tl.constexpr = SCORING.rows
     leader = context_of(batch, logits.first_row + row)
     lengths: tl.tuple = (leader.length,)
-    loaded: tl.tuple = (_load_query(queries, row, FORMAT, SCORING),)
+    loaded: tl.tuple = (load_query(queries, row, FORMAT, SCORING),)
     count, longest = tl.full((), 1, tl.int32), leader.length
     for step in tl.static_range(1, ROWS):
         follower = tl.minimum(row + step, stop - 1)
@@ -157,7 +196,7 @@ def _score_run(
         alike = (own.table.to(tl.int64) == leader.table.to(tl.int64)) & (own.start == leader.start)
         follows = (count == step) & (row + step < stop) & alike
         lengths = lengths + (tl.where(follows, own.length, 0),)  # noqa: RUF005
-        loaded = loaded + (_load_query(queries, follower, FORMAT, SCORING),)  # noqa: RUF005
+        loaded = loaded + (load_query(queries, follower, FORMAT, SCORING),)  # noqa: RUF005
         count, longest = count + follows.to(tl.int32), tl.maximum(longest, lengths[step])
 
     context = Context(longest, leader.start, leader.table, leader.has_table)
@@ -166,10 +205,7 @@ def _score_run(
         positions = tile * SCORING.keys + tl.arange(0, SCORING.keys)
         tokens = locate_tile(context, cache.paging, tile * SCORING.keys, SCORING.keys, SCORING.run)
         keys = FETCH(cache, descriptor, tokens, context, tile * SCORING.keys, FORMAT, SCORING)
-        # A scale that covers its whole row is not negative, so it passes through the ReLU.
-        scales = 1.0
-        if FORMAT.scale is not None and not FORMAT.group:
-            scales = decode(load_scales(cache, tokens, 0, tokens.valid, FORMAT), FORMAT.scale, False)
+        scales = _row_scales(cache, tokens, FORMAT)
         for step in tl.static_range(ROWS):
             if step == 0 or step < count:
                 x = _weigh_heads(dot(keys, loaded[step][0]), loaded[step][1]) * scales

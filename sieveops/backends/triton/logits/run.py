@@ -7,10 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
+from sieveops._data.cache import PagedCache
 from sieveops._data.elements import ELEMENT_OF_DTYPE
 from sieveops.backends.triton.lib.batch_view import BatchView, view_batch
 from sieveops.backends.triton.lib.cache_view import format_of, view_cache
-from sieveops.backends.triton.lib.chips import LogitsTile
+from sieveops.backends.triton.lib.chips import Chip, LogitsTile
 from sieveops.backends.triton.lib.language import constant
 from sieveops.backends.triton.lib.launch import Device, Launch
 from sieveops.backends.triton.lib.shapes import INDEX_DIMS, VECTOR_ALIGNMENT, operand_dtype
@@ -35,6 +36,12 @@ def fill_logits(call: IndexerLogitsCall, device: Device, scorer: Scorer) -> None
     rows, width = call.out.shape
     logits = Logits(strided(call.out), 0, width if call.clean else 0, MINUS_INFINITY_BITS)
     scorer(call, device, slice(0, rows), view_batch(call.batch, call.cache, rows), logits)
+
+
+def tiled_operand(q: Tensor, cache: PagedCache, chip: Chip) -> torch.dtype | None:
+    """What the tiled kernel multiplies in, or None if the call needs the general one."""
+    fits = q.shape[2] in INDEX_DIMS and q.shape[1] <= _MAX_TILED_HEADS
+    return operand_dtype(q.dtype, cache.layout, chip.has_e4m3) if fits else None
 
 
 def scoring_for(
@@ -67,8 +74,8 @@ def score(
 ) -> None:
     cache, chip, q, weights = call.cache, device.chip, call.q[rows], strided(call.weights[rows])
     count, heads, dim = q.shape
-    operand, format, tile = operand_dtype(q.dtype, cache.layout, chip.has_e4m3), format_of(cache, chip), chip.logits
-    if operand and dim in INDEX_DIMS and heads <= _MAX_TILED_HEADS:
+    format, tile = format_of(cache, chip), chip.logits
+    if operand := tiled_operand(q, cache, chip):
         # Alignment must not choose between the kernels, which round differently.
         keys = view_cache(cache, vectorized=cache._alignment == VECTOR_ALIGNMENT)
         scoring = scoring_for(q, cache.page_size, batch, operand, max(tile.keys // operand.itemsize, 64), tile)
