@@ -17,7 +17,7 @@ PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist l
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
 CUDA_SOURCES = $(shell find sieveops -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-chips test-full test-ascend test-install test-oldest-transformers lint format pins clean
+.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-install test-oldest-transformers lint format pins clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -28,13 +28,16 @@ test: $(DEV)
 test-chips: $(DEV)
 	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
 
-test-full: $(DEV) test-install test-oldest-transformers
+test-full: $(DEV) test-nvrtc test-install test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
 	PYTHON="$(PYTHON)" ci/ascend --full
 
 # torch_npu cannot share an environment with the other tests, so this makes .venv-ascend whatever VENV is.
 test-ascend:
 	PYTHON="$(PYTHON)" ci/ascend
+
+test-nvrtc: $(DEV)
+	ci/test-nvrtc "$(RUN)"
 
 test-install: $(DEV)
 	ci/test-install "$(RUN)"

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from sieveops._torch_internals import current_raw_stream
+from sieveops.backends.cuda.driver import call_driver, inside, primary_context, stream_of
 from sieveops.backends.cuda.jit import KernelSpec, cubin_for
 from sieveops.backends.cuda.params import Values
+from sieveops.backends.cuda.partition import Partition, current_partition
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-@cache
 def multiprocessors(device: int) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    """How many SMs the current stream may use."""
+    return current_partition(device).sms
 
 
 @cache
@@ -59,10 +61,11 @@ class Kernel:
         self._params = struct.Struct(f"={spec.params.format}")
         self._per_thread = _LaunchStates()
         properties = torch.cuda.get_device_properties(device)
-        self._bind_context()
-        module = self._call(driver.cuModuleLoadData, cubin_for(spec, f"sm{properties.major}{properties.minor}"))
-        self._function = self._call(driver.cuModuleGetFunction, module, spec.name.encode())
-        self._lift_limits()
+        cubin = cubin_for(spec, f"sm{properties.major}{properties.minor}")
+        with inside(primary_context(device)):  # which outlives any green context, and lends them its modules
+            module = call_driver(driver.cuModuleLoadData, cubin)
+            self._function = call_driver(driver.cuModuleGetFunction, module, spec.name.encode())
+            self._lift_limits()
 
     def launch(
         self, grid: tuple[int, int, int], threads: int, shared_bytes: int, params: Values, cluster: int = 1
@@ -73,18 +76,21 @@ class Kernel:
         config, wanted = state.config, (grid, threads, shared_bytes, current_raw_stream(self._device))
         if wanted != state.configured_for:
             config.gridDimX, config.gridDimY, config.gridDimZ = grid
-            config.blockDimX, config.sharedMemBytes, config.hStream = threads, shared_bytes, _stream(wanted[-1])
+            config.blockDimX, config.sharedMemBytes, config.hStream = threads, shared_bytes, stream_of(wanted[-1])
             state.configured_for = wanted
         (status,) = self._driver.cuLaunchKernelEx(config, self._function, state.arguments, 0)
         if status:
             raise RuntimeError(f"launching {self._name} on grid {grid} failed with {status.name}")
 
-    def resident_clusters(self, threads: int, shared_bytes: int, cluster: int) -> int:
-        """How many clusters of this size the device runs at once: a cluster cannot span two groups of SMs."""
+    def resident_clusters(self, threads: int, shared_bytes: int, cluster: int, partition: Partition) -> int:
+        """How many clusters of this size run at once, perhaps none: a cluster cannot span two groups of SMs."""
         config = self._config([self._cluster_attribute(cluster)])
         config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, threads, shared_bytes
-        self._bind_context()
-        return int(self._call(self._driver.cuOccupancyMaxActiveClusters, self._function, config))
+        with inside(partition.context):
+            status, count = self._driver.cuOccupancyMaxActiveClusters(self._function, config)
+        if status and status != self._driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+            raise RuntimeError(f"counting the resident clusters of {self._name} failed with {status.name}")
+        return 0 if status else int(count)
 
     def _new_state(self, cluster: int) -> _LaunchState:
         self._bind_context()
@@ -111,30 +117,15 @@ class Kernel:
     def _lift_limits(self) -> None:
         driver, names = self._driver, self._driver.CUfunction_attribute
         most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        available = self._call(driver.cuDeviceGetAttribute, most, self._call(driver.cuDeviceGet, self._device))
-        static = self._call(driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function)
+        available = call_driver(driver.cuDeviceGetAttribute, most, call_driver(driver.cuDeviceGet, self._device))
+        static = call_driver(driver.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function)
         for name, value in (
             (names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, available - static),
             (names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
         ):
-            self._call(driver.cuFuncSetAttribute, self._function, name, value)
+            call_driver(driver.cuFuncSetAttribute, self._function, name, value)
 
     def _bind_context(self) -> None:
         """A thread that has made no CUDA call yet has no current context."""
-        driver = self._driver
-        if not int(self._call(driver.cuCtxGetCurrent)):
-            device = self._call(driver.cuDeviceGet, self._device)
-            self._call(driver.cuCtxSetCurrent, self._call(driver.cuDevicePrimaryCtxRetain, device))
-
-    def _call(self, function: Any, *arguments: Any) -> Any:
-        result = function(*arguments)
-        if result[0]:
-            raise RuntimeError(f"{function.__name__} failed for {self._name} with {result[0].name}")
-        return result[-1]
-
-
-@cache
-def _stream(handle: int) -> Any:
-    from cuda.bindings import driver
-
-    return driver.CUstream(handle)
+        if not int(call_driver(self._driver.cuCtxGetCurrent)):
+            call_driver(self._driver.cuCtxSetCurrent, primary_context(self._device))

@@ -13,15 +13,17 @@ from sieveops.backends.cuda.jit import KernelSpec, compile_kernel, toolchain_pro
 from sieveops.backends.cuda.params import POINTER, Struct
 
 SLOW_PATHS = ("are serialized", "'setmaxnreg' ignored")
+RARE_MACROS = {("KEY_ALIGNMENT", 4)}
 
 
 def all_kernels():
-    """A backend's later chips share its first one's sources, so they are left to the full run."""
+    """Other chips and the rarer variants are left to `make test-nvrtc`."""
     for backend in BACKENDS:
         for chip in backend.chips:
             for spec in backend.variants():
                 label = "-".join([chip, spec.name, *(str(value).removeprefix("codec::") for _, value in spec.defines)])
-                yield pytest.param(spec, chip, id=label, marks=[] if chip == backend.chips[0] else [pytest.mark.slow])
+                is_usual = chip == "sm90" and RARE_MACROS.isdisjoint(spec.defines)
+                yield pytest.param(spec, chip, id=label, marks=[] if is_usual else [pytest.mark.slow])
 
 
 def disassemble(cubin, folder):

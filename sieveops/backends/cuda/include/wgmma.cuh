@@ -46,8 +46,11 @@ INLINE void wait() {
 // sums = a b^T, or += with ADDS.
 template <codec::Element ELEMENT, bool ADDS>
 INLINE void m64n64k16(float (&sums)[32], const u32 (&a)[4], u64 b) {
-  WGMMA_16_BITS("%37", "m64n64k16", "{" OPERANDS_0_TO_31 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 0;\n}"
-                : SUMS_32("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADDS ? 1 : 0));
+#define WGMMA_OF_REGISTERS(MODE, SCALE_SUMS) \
+  WGMMA_16_BITS(SCALE_SUMS, "m64n64k16", "{" OPERANDS_0_TO_31 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 0;\n}" \
+                : SUMS_32(MODE, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  if constexpr (ADDS) { WGMMA_OF_REGISTERS("+f", "1"); }
+  else { WGMMA_OF_REGISTERS("=f", "0"); }
 }
 
 // sums += a b^T.
@@ -57,7 +60,7 @@ INLINE void m64n64k16(float (&sums)[32], u64 a, u64 b) {
                 : SUMS_32("+f", 0) : "l"(a), "l"(b));
 }
 
-// sums = a b, or += if `adds`, with b MN-major.
+// sums = a b, or += if `adds`, with b MN-major. Either way the sums must have been given values.
 template <codec::Element ELEMENT>
 INLINE void m64n256k16(float (&sums)[128], u64 a, u64 b, bool adds) {
   WGMMA_16_BITS("%130", "m64n256k16", "{" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_127 "}, %128, %129, adds, 1, 1, 0, 1;\n}"

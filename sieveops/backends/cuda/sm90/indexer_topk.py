@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from sieveops._data.chunks import runs
-from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda import topk
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.partition import Partition, prepared_by_partition
 from sieveops.backends.cuda.sm90 import logits
 from sieveops.dispatch import Combination, IndexerTopkCall
 
@@ -27,17 +27,17 @@ def variants() -> Iterator[KernelSpec]:
     yield from topk.TOPK_OPS["topk"].variants()
 
 
-@Prepared
-def run(call: IndexerTopkCall) -> Callable[[IndexerTopkCall], None]:
+@prepared_by_partition
+def run(call: IndexerTopkCall, partition: Partition) -> Callable[[IndexerTopkCall], None]:
     rows, k = call.q.shape[0], call.k
     width = -(-max(call.batch.length_limit(call.cache), 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     skipped_length = k if call.out_scores is None else 0
     most_rows = call.max_workspace_bytes // (4 * width)
     if rows > most_rows:
-        return partial(_run_in_parts, most_rows // 16 * 16 or max(most_rows, 1), width, skipped_length)
+        return partial(_run_in_parts, most_rows // 16 * 16 or max(most_rows, 1), width, skipped_length, partition)
     like = call.weights.new_empty(rows, width)
-    score = logits.prepare_rows(call, like, skipped_length=skipped_length)
-    select = topk.prepare_seen(like, k, call.out, call.out_scores)
+    score = logits.prepare_rows(call, like, partition, skipped_length=skipped_length)
+    select = topk.prepare_seen(like, k, call.out, call.out_scores, partition)
     first_view = batch_view(call.batch, call.cache, rows)
 
     def launch(call: IndexerTopkCall) -> None:
@@ -48,12 +48,12 @@ def run(call: IndexerTopkCall) -> Callable[[IndexerTopkCall], None]:
     return launch
 
 
-def _run_in_parts(run_rows: int, width: int, skipped_length: int, call: IndexerTopkCall) -> None:
+def _run_in_parts(run_rows: int, width: int, skipped_length: int, partition: Partition, call: IndexerTopkCall) -> None:
     q, out, scores = logits.aligned_queries(call.q), call.out, call.out_scores
     rows = q.shape[0]
     view, scratch = batch_view(call.batch, call.cache, rows), out.new_empty((run_rows, width), dtype=torch.float32)
     for part in runs(rows, run_rows):
         run_logits = scratch[: part.stop - part.start]
-        score = logits.prepare_rows(call, run_logits, first_row=part.start, skipped_length=skipped_length)
+        score = logits.prepare_rows(call, run_logits, partition, first_row=part.start, skipped_length=skipped_length)
         score(call, q, view, run_logits)
         topk.select_seen(run_logits, view, call.k, out[part], None if scores is None else scores[part], part.start)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.batch_view import BATCH_VIEW
 from sieveops.backends.cuda.codec import constant
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.launch import Kernel, address, load, multiprocessors
+from sieveops.backends.cuda.launch import Kernel, address, load
 from sieveops.backends.cuda.params import I32, I64, POINTER, FieldType, Fill, Struct, Values
+from sieveops.backends.cuda.partition import Partition, current_partition, prepared_by_partition
 from sieveops.dispatch import Combination, TopkCall
 
 features = ("lengths", "column_starts", "return_scores")
@@ -74,9 +74,9 @@ def variants() -> Iterator[KernelSpec]:
     yield _spec(torch.float32, True)
 
 
-@Prepared
-def run(call: TopkCall) -> Callable[[TopkCall], None]:
-    launch, fill = _prepare(call.scores, call.k, call.out, call.out_scores, 0, from_batch=False)
+@prepared_by_partition
+def run(call: TopkCall, partition: Partition) -> Callable[[TopkCall], None]:
+    launch, fill = _prepare(call.scores, call.k, call.out, call.out_scores, partition, 0, from_batch=False)
     return lambda call: launch(
         fill(
             scores=call.scores.data_ptr(),
@@ -97,23 +97,33 @@ def select_seen(
     only for `out_scores`. Unless the view's limit is k or less, the batch is read while the stream's previous kernel
     still runs: that must be the one that writes the logits, and it must wait for its inputs before it allows the next.
     """
-    prepare_seen(logits, k, out, out_scores, first_row)(logits, view, out, out_scores)
+    partition = current_partition(logits.get_device())
+    prepare_seen(logits, k, out, out_scores, partition, first_row)(logits, view, out, out_scores)
 
 
-def prepare_seen(logits: Tensor, k: int, out: Tensor, out_scores: Tensor | None, first_row: int = 0) -> Selector:
+def prepare_seen(
+    logits: Tensor, k: int, out: Tensor, out_scores: Tensor | None, partition: Partition, first_row: int = 0
+) -> Selector:
     """`select_seen` for any tensors of these shapes and strides."""
-    launch, fill = _prepare(logits, k, out, out_scores, first_row, from_batch=True)
+    launch, fill = _prepare(logits, k, out, out_scores, partition, first_row, from_batch=True)
     return lambda logits, view, out, out_scores: launch(
         fill(scores=logits.data_ptr(), out=out.data_ptr(), out_scores=address(out_scores), batch=view)
     )
 
 
 def _prepare(
-    scores: Tensor, k: int, out: Tensor, out_scores: Tensor | None, first_row: int, *, from_batch: bool
+    scores: Tensor,
+    k: int,
+    out: Tensor,
+    out_scores: Tensor | None,
+    partition: Partition,
+    first_row: int,
+    *,
+    from_batch: bool,
 ) -> tuple[Callable[[Values], None], Fill]:
     """The launch, and what fills its parameters given the addresses."""
     rows, width = scores.shape
-    kernel, shared_bytes, capacity, cluster, part = _plan(scores.get_device(), scores.dtype, from_batch, rows, width, k)
+    kernel, shared_bytes, capacity, cluster, part = _plan(partition, scores.dtype, from_batch, rows, width, k)
     fill = (_BATCH_PARAMS if from_batch else _PARAMS).partial(
         stride=scores.stride(0),
         out_stride=out.stride(0),
@@ -131,26 +141,28 @@ def _prepare(
 
 
 @lru_cache(maxsize=4096)
-def _plan(device: int, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int) -> _Plan:
-    kernel = load(_spec(dtype, from_batch), device)
+def _plan(partition: Partition, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int) -> _Plan:
+    kernel = load(_spec(dtype, from_batch), partition.device)
     capacity = next((capacity for capacity in _CAPACITIES if 14 * k <= 5 * capacity), 0)
     shared_bytes = _STORAGE_BYTES + capacity * _CANDIDATE_BYTES
-    cluster, part = _team(kernel, shared_bytes, rows, width, multiprocessors(device)) if width > k else (1, _LEAST_PART)
+    cluster, part = _team(kernel, shared_bytes, rows, width, partition) if width > k else (1, _LEAST_PART)
     return _Plan(kernel, shared_bytes, capacity, cluster, part)
 
 
-def _team(kernel: Kernel, shared_bytes: int, rows: int, width: int, sms: int) -> tuple[int, int]:
+def _team(kernel: Kernel, shared_bytes: int, rows: int, width: int, partition: Partition) -> tuple[int, int]:
     """The size of a row's cluster, and the longest part that is not worth splitting further."""
     # Sixteen blocks are slow to find room at once, so they are kept for rows that eight cannot hold.
     for size, part in ((16, _COPIED_PART), (8, _LEAST_PART), (4, _LEAST_PART), (2, _LEAST_PART)):
-        if width > size // 2 * part and rows <= min(sms // size, _resident_clusters(kernel, shared_bytes, size)):
+        if width > size // 2 * part and rows <= min(
+            partition.sms // size, _resident_clusters(kernel, shared_bytes, size, partition)
+        ):
             return size, _LEAST_PART
     # Two blocks on an SM hide each other's waits.
-    if width > _COPIED_PART and rows <= _resident_clusters(kernel, shared_bytes, 2):
+    if width > _COPIED_PART and rows <= _resident_clusters(kernel, shared_bytes, 2, partition):
         return 2, _COPIED_PART
     return 1, _COPIED_PART
 
 
 @cache
-def _resident_clusters(kernel: Kernel, shared_bytes: int, size: int) -> int:
-    return kernel.resident_clusters(_THREADS, shared_bytes, size)
+def _resident_clusters(kernel: Kernel, shared_bytes: int, size: int, partition: Partition) -> int:
+    return kernel.resident_clusters(_THREADS, shared_bytes, size, partition)

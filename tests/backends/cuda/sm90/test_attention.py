@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sieveops as so
-from sieveops.backends.cuda.launch import multiprocessors
+from sieveops.backends.cuda.partition import current_partition
 from sieveops.backends.cuda.sm90 import attention
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
 from sieveops.backends.cuda.sm90.attention.key_layout import KEY_LAYOUTS
@@ -31,6 +31,7 @@ def attend(request, monkeypatch):
         kwargs.update(return_lse=True, return_max=True)
         result = so.sparse_attention(*args, backend="cuda_sm90", **kwargs)
         compare.verify(so.sparse_attention, result, *args, **kwargs)
+        run.lse = result[1]
         return result[0]
 
     yield run
@@ -109,8 +110,10 @@ def test_more_rows_than_blocks(attend, format, dim):
 
 @pytest.mark.parametrize("heads", [16, 64, 96])
 def test_rows_past_the_last_full_wave_get_a_launch_of_their_own(heads):
-    rows = multiprocessors(0) + 3
-    first, last = attention.schedule(Shape(KEY_LAYOUTS["fp8_ds_mla", 576], rows, heads, 2048, 0), False)
+    rows = current_partition(0).sms + 3
+    first, last = attention.schedule(
+        Shape(KEY_LAYOUTS["fp8_ds_mla", 576], rows, heads, 2048, current_partition(0)), False
+    )
     assert (first[0], last[0]) == (range(rows - 3), range(rows - 3, rows))
     lengths = torch.randint(0, SLOTS, (rows,), device="cuda")
     batch = so.Batch(lengths, torch.rand(rows, 64, device="cuda").argsort(1))
@@ -118,6 +121,24 @@ def test_rows_past_the_last_full_wave_get_a_launch_of_their_own(heads):
     args = (queries(rows, heads, 576), filled_cache("fp8_ds_mla", 576), indices, 0.1)
     result = so.sparse_attention(*args, batch=batch, return_lse=True, backend="cuda_sm90")
     compare.verify(so.sparse_attention, result, *args, batch=batch, return_lse=True)
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(("format", "dim"), KEYS)
+def test_lse_near_zero_meets_flashmlas_tolerance(attend, format, dim, splits):
+    """A few keys that score about -1, in values that every format holds exactly."""
+    cache, slots = filled_cache(format, dim), torch.arange(SLOTS, device="cuda")
+    keys = torch.randint(-7, 8, (SLOTS, dim), device="cuda") / 64
+    q = (torch.randint(-100, 101, (40, 64, dim), device="cuda") / 1024).to(queries(0, 0, 0, format).dtype)
+    keys[:, 0], q[..., 0] = 0.875, -2.5
+    so.store(cache, keys, slots)
+    indices = torch.randint(0, SLOTS, (40, 200), device="cuda").where(torch.rand(40, 200, device="cuda") < 0.015, -1)
+    attend(splits, q, cache, indices, 0.5, batch=None)
+    scores = 0.5 * q.double() @ keys[indices].double().mT
+    want = scores.where(indices[:, None] >= 0, -torch.inf).logsumexp(2)
+    assert (want.abs() < 0.03).sum() > 20
+    error = (attend.lse - want).nan_to_num(0.0).abs()
+    assert (error <= (3e-5 * want.abs()).clamp(min=1e-6)).all(), error[want.abs() < 0.03].max()
 
 
 def test_queries_and_output_at_any_address(attend):

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from sieveops._data.checks import INT32_MAX
 from sieveops._data.key_source import KeySource
-from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Fill
+from sieveops.backends.cuda.partition import Partition, prepared_by_partition
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
 from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM
 from sieveops.backends.cuda.sm90.attention.plan import HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
@@ -61,23 +61,23 @@ def variants() -> Iterator[KernelSpec]:
     return (spec for keys in layouts for design in (few_heads, many_heads) for spec in design.variants(keys))
 
 
-@Prepared
-def run(call: SparseAttentionCall) -> Callable[[SparseAttentionCall], None]:
+@prepared_by_partition
+def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAttentionCall], None]:
     q, rope, out = call.q, call.q_rope, call.out
     if _needs_copy(q) or _needs_copy(out) or (rope is not None and (rope.shape[2] != TAIL_DIM or _needs_copy(rope))):
         return _run_on_copies
     rows, heads, dim = q.shape
-    tail_offset, device = 2 * (dim - TAIL_DIM), q.get_device()
+    tail_offset = 2 * (dim - TAIL_DIM)
     fill_q, fill_tail, fill_out = (
         HEAD_ROWS.partial(row_stride=each.stride(0), head_stride=each.stride(1))
         for each in (q, q if rope is None else rope, out)
     )
     fill_sources = [_prepare_source(source, rows) for source in call.sources]
     columns = sum(map(_most_keys, call.sources))
-    shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, device)
+    shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, partition)
     launches = [
         (
-            load(plan.spec, device),
+            load(plan.spec, partition.device),
             plan,
             PARAMS.partial(
                 scale_log2=call.scale * _LOG2_E,

@@ -7,6 +7,7 @@ from sieveops.backends.cuda.batch_view import BATCH_VIEW
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
 from sieveops.backends.cuda.params import F32, I32, I64, POINTER, U32, Array, Struct
+from sieveops.backends.cuda.partition import Partition
 from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
 
 MOST_SPLITS = 16  # the largest cluster
@@ -48,7 +49,7 @@ class Shape(NamedTuple):
     rows: int
     heads: int
     columns: int
-    device: int
+    partition: Partition
 
 
 class Plan(NamedTuple):
@@ -69,5 +70,5 @@ def kernel_spec(design: str, keys: KeyLayout, shared_bytes: int, opcode: str) ->
 
 
 @cache
-def resident_clusters(spec: KernelSpec, threads: int, shared_bytes: int, cluster: int, device: int) -> int:
-    return load(spec, device).resident_clusters(threads, shared_bytes, cluster)
+def resident_clusters(spec: KernelSpec, threads: int, shared_bytes: int, cluster: int, partition: Partition) -> int:
+    return load(spec, partition.device).resident_clusters(threads, shared_bytes, cluster, partition)

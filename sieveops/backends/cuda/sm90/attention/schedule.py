@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-from sieveops.backends.cuda.launch import multiprocessors
 from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
 from sieveops.backends.cuda.sm90.attention.plan import Plan, Shape
 
@@ -16,7 +15,7 @@ def schedule(shape: Shape, batch_invariant: bool) -> Schedule:
     whole = _fastest(shape, range(shape.rows))
     options: list[Schedule] = [(whole,)]
     # The rows that would leave most SMs idle in the last wave may go faster in a launch of their own, split over keys.
-    sms = multiprocessors(shape.device)
+    sms = shape.partition.sms
     most_left = sms // (3 if shape.heads <= 16 else 2)  # with few heads, a thinner wave already keeps memory busy
     for head_groups in sorted({plan.head_groups for plan in _plans(shape)}):
         in_full_waves = shape.rows * head_groups // sms * sms // head_groups

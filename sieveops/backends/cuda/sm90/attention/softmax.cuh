@@ -7,6 +7,14 @@ struct alignas(16) HeadSummary {
   float reference, total, max;
 };
 
+// A head's lse. Near 0 the reference cancels the total's exponent, so those meet first: the logarithm of the whole
+// total would already be rounded at their size.
+INLINE float log_sum_exp(float reference, float total) {
+  int exponent;
+  const float mantissa = frexpf(total, &exponent);
+  return (reference + exponent + __log2f(mantissa)) * LN_2;
+}
+
 // The keys' share of a head's weight beside its sink. Taken from the logarithms, as the sink's own weight may overflow.
 INLINE float share_beside_sink(float sink, float reference, float total) {
   const float lead = sink * LOG2_E - reference - __log2f(total), lesser = exp2f(-fabsf(lead));

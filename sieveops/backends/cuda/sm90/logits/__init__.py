@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from sieveops._data.elements import E4M3
-from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.launch import load, multiprocessors
+from sieveops.backends.cuda.launch import load
 from sieveops.backends.cuda.params import Values
+from sieveops.backends.cuda.partition import Partition, prepared_by_partition
 from sieveops.backends.cuda.sm90.logits import shapes
 from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
 
@@ -41,9 +41,9 @@ def variants() -> Iterator[KernelSpec]:
     return shapes.variants()
 
 
-@Prepared
-def run(call: IndexerLogitsCall) -> Callable[[IndexerLogitsCall], None]:
-    score = prepare_rows(call, call.out, clean=call.clean)
+@prepared_by_partition
+def run(call: IndexerLogitsCall, partition: Partition) -> Callable[[IndexerLogitsCall], None]:
+    score = prepare_rows(call, call.out, partition, clean=call.clean)
     view = batch_view(call.batch, call.cache, call.q.shape[0])
     return lambda call: score(call, aligned_queries(call.q), with_tensors_of(call.batch, view), call.out)
 
@@ -55,7 +55,13 @@ def aligned_queries(q: Tensor) -> Tensor:
 
 
 def prepare_rows(
-    call: ScoringCall, out: Tensor, *, first_row: int = 0, clean: bool = False, skipped_length: int = 0
+    call: ScoringCall,
+    out: Tensor,
+    partition: Partition,
+    *,
+    first_row: int = 0,
+    clean: bool = False,
+    skipped_length: int = 0,
 ) -> Scorer:
     """What fills a tensor like `out` with the logits of the rows from `first_row`, for calls like this one.
 
@@ -67,7 +73,7 @@ def prepare_rows(
         return lambda *_: None
     plan = shapes.plan(call.batch, call.cache, heads, num_rows, range(first_row, first_row + rows))
     kernel = load(plan.shape.spec(plan.padded_heads, out.dtype), device)
-    blocks = plan.shape.blocks_per_sm * multiprocessors(device)
+    blocks = plan.shape.blocks_per_sm * partition.sms
     grid, threads = (blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads
     shared_bytes, (keys, scales) = plan.shared_bytes, _keys_and_scales(call)
     fill = shapes.PARAMS.partial(

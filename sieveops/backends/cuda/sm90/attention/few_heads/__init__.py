@@ -21,7 +21,7 @@ def plans(shape: Shape) -> Iterator[Plan]:
     spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
     clusters = shape.rows * head_groups
     for splits in range(1, MOST_SPLITS + 1):
-        if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
+        if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.partition):
             tiles = -(-shape.columns // (_TILE * splits))
             waves, work = -(-clusters // resident), tiles * _TILE_MICROSECONDS
             # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.

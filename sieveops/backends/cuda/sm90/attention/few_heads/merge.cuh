@@ -78,7 +78,7 @@ INLINE void publish_factors(const Params& params, const Task& task, Shared& shar
   const Summary whole = params.splits > 1 ? combine_cluster(params, task, shared, own, sink) : own;
   if (writes && task.split == 0 && head < params.heads) {
     const i64 cell = static_cast<i64>(task.row) * params.heads + head;
-    if (params.lse) params.lse[cell] = (whole.reference + __log2f(whole.total)) * LN_2;
+    if (params.lse) params.lse[cell] = log_sum_exp(whole.reference, whole.total);
     if (params.max) params.max[cell] = whole.max * LN_2;
   }
 }

@@ -21,7 +21,7 @@ def plans(shape: Shape) -> Iterator[Plan]:
     spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
     clusters, tile_microseconds = shape.rows * head_groups, 2.1 if shape.keys.fp8_dim else 1.6
     for splits in range(1, MOST_SPLITS + 1):
-        if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.device):
+        if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.partition):
             tiles = -(-shape.columns // (_TILE * splits))
             waves, work = -(-clusters // resident), tiles * tile_microseconds
             # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.

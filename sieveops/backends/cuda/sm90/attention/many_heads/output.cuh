@@ -11,7 +11,7 @@ INLINE float output_factor(const Params& params, int head, const HeadSummary& su
 
 INLINE void write_statistics(const Params& params, int row, int head, const HeadSummary& summary) {
   const i64 cell = static_cast<i64>(row) * params.heads + head;
-  if (params.lse) params.lse[cell] = (summary.reference + __log2f(summary.total)) * LN_2;
+  if (params.lse) params.lse[cell] = log_sum_exp(summary.reference, summary.total);
   if (params.max) params.max[cell] = summary.max * LN_2;
 }
 

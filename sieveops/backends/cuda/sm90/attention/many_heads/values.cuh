@@ -32,7 +32,7 @@ struct StageContents {
 };
 
 INLINE void sum_values(const Params& params, Shared& shared, int warp) {
-  float sums[128];
+  float sums[128] = {};  // undefined ones would make ptxas 12.8 serialise the wgmmas
   Producer producer(params);
   StageContents held;
   u32 summed_id = producer.task_id;
