@@ -108,6 +108,19 @@ def test_more_rows_than_blocks(attend, format, dim):
     assert torch.equal(out[490:], attend(1, q[490:], cache, indices[490:], 0.1, batch=None, counts=counts[490:]))
 
 
+@pytest.mark.parametrize(("k", "splits"), [(300, 1), (2048, 1), (5001, 1), (5001, 3)])
+@pytest.mark.parametrize(("format", "dim"), KEYS[::2])
+def test_trailing_padding_hides_no_key_that_follows_a_gap(attend, format, dim, k, splits):
+    cache, columns = filled_cache(format, dim), torch.arange(k, device="cuda")
+    ends = torch.tensor([0, 1, 32, 33, k // 2, k - 2049, k - 2048, k - 1, k] * 20, device="cuda")[:, None]
+    is_named = (columns < ends // 7) | (columns == ends - 1)
+    indices = torch.randint(0, 3000, (len(ends), k), device="cuda").where(is_named, -1)
+    indices[1::2].masked_fill_(~is_named[1::2], 3000)
+    batch = so.Batch(torch.full((len(ends),), 3000, device="cuda"))
+    extras = {"extra_cache": cache, "extra_indices": indices.flip(0), "extra_batch": batch}
+    attend(splits, queries(len(ends), 5, dim, format), cache, indices, 0.1, batch=batch, **extras)
+
+
 @pytest.mark.parametrize("heads", [16, 64, 96])
 def test_rows_past_the_last_full_wave_get_a_launch_of_their_own(heads):
     rows = current_partition(0).sms + 3

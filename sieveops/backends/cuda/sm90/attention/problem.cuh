@@ -81,6 +81,20 @@ INLINE int position_in_column(const KeySource& source, int row, u32 column, u32 
   return source.indices ? source.indices[row * source.index_stride + column] : static_cast<int>(column);
 }
 
+// One past the last of a thread's columns that names a position under `length`, or 0. A group of THREADS threads covers
+// the THREADS * BATCH columns before `end`, with all their loads in flight at once.
+template <int THREADS, int BATCH>
+INLINE u32 last_used_column(const int* indices, u32 end, int thread, int length) {
+  const int last = end - 1 - thread;
+  u32 positions[BATCH], used = 0;
+#pragma unroll
+  for (int i = 0; i < BATCH; ++i) positions[i] = last >= i * THREADS ? indices[last - i * THREADS] : -1;
+#pragma unroll
+  for (int i = BATCH - 1; i >= 0; --i)
+    if (positions[i] < length) used = last - i * THREADS + 1;
+  return used;
+}
+
 // The second cache is dealt from the last block backwards, to even out the remainders.
 INLINE u32 first_tile_of(const Params& params, const Task& task, int source) {
   return source ? params.splits - 1 - task.split : task.split;

@@ -9,6 +9,7 @@
 //   weights_ready[stage]  the tile's score warp                            value warps
 //   empty[stage]          value warps                                      producers; the stage's next score warp
 //   SCORE_BARRIER         score warps, with the queries and the summaries  score warps
+//   PRODUCER_BARRIER      producers, searching a row for its padding       producers
 //   factors_ready         score warps, at a row's end                      value warps
 //   factors_read          value warps                                      score warps, a row later
 // and in a split row:
@@ -34,12 +35,16 @@ INLINE void init_barriers(Shared& shared, int warp) {
   mbarrier::fence_init();
 }
 
-INLINE int count_tiles(const Params& params, const Task& task) {
+INLINE int count_tiles(const Params& params, const Task& task, Shared& shared) {
   int tiles = 0;
 #pragma unroll 1
   for (int which = 0; which < params.num_sources; ++which) {
     const KeySource& source = params.sources[which];
-    const u32 columns = columns_of(source, view_row(source.batch, task.row), task.row);
+    const int* const indices = source.indices ? source.indices + task.row * source.index_stride : nullptr;
+    const u32 last = last_position(params, source, indices);
+    const RowView view = view_row(source.batch, task.row);
+    const u32 columns = trim_padding(source, indices, columns_of(source, view, task.row), view.length, last,
+                                     shared.used_by_score_warp, SCORE_BARRIER);
     tiles += max(tiles_of<TILE>(params, task, which, columns), which == 0);
   }
   return warp::uniform(tiles);
@@ -55,7 +60,7 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
     const Task task = scheduler.task(params);
     QueryChunks chunks(params, task);
     chunks.fetch();
-    const int tiles = count_tiles(params, task);
+    const int tiles = count_tiles(params, task, shared);
     chunks.store(shared);
     Scheduler next = scheduler;
     next.advance();

@@ -6,7 +6,7 @@
 constexpr int HEADS = 16;
 constexpr int SCORE_WARPS = 4, VALUE_WARPS = 8, PRODUCERS = 4;  // warps, in this order
 constexpr int THREADS = (SCORE_WARPS + VALUE_WARPS + PRODUCERS) * 32;
-constexpr int SCORE_BARRIER = 1;
+constexpr int SCORE_BARRIER = 1, PRODUCER_BARRIER = 2;
 
 constexpr int TILE = 32;
 constexpr int SLICE_DIM = VALUE_DIM / VALUE_WARPS;
@@ -73,6 +73,7 @@ struct RowState {
   // They turn the block's sums into its own output. The sink's stands apart, as their product may underflow.
   float2 factors[HEADS];
   float block_shares[MOST_SPLITS][HEADS], shares_beside_sink[HEADS];  // the same for the blocks' outputs
+  uint4 used_by_score_warp, used_by_producer;                         // columns, for padding.cuh
   mbarrier::Barrier factors_ready, factors_read, summaries_delivered, pieces_delivered;
 };
 

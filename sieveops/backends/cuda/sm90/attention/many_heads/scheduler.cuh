@@ -33,14 +33,8 @@ INLINE u32 used_columns(const KeySource& source, const RowView& view, int row, u
   if (!source.indices || (end == source.width && last_position < view.length)) return end;
   const int* indices = source.indices + row * source.index_stride;
   for (; end > 0; end -= min(end, 32 * BATCH)) {
-    const int last = end - 1 - lane_index();
-    u32 positions[BATCH], used = 0;
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) positions[i] = last >= i * 32 ? indices[last - i * 32] : -1;
-#pragma unroll
-    for (int i = BATCH - 1; i >= 0; --i)
-      if (positions[i] < view.length) used = last - i * 32 + 1;
-    if ((used = __reduce_max_sync(FULL_WARP, used))) return used;
+    const u32 used = __reduce_max_sync(FULL_WARP, last_used_column<32, BATCH>(indices, end, lane_index(), view.length));
+    if (used) return used;
   }
   return 0;
 }
