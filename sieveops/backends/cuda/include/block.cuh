@@ -8,6 +8,16 @@ namespace block {
 // A named barrier, for whole warps. Name 0 is `__syncthreads`'s.
 INLINE void sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
+// The same, and whether any of the threads voted.
+INLINE bool sync_or(int name, int threads, bool vote) {
+  u32 any;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(any)
+               : "r"(name), "r"(threads), "r"(+vote)
+               : "memory");
+  return any;
+}
+
 template <class T>
 struct Sums {
   T before, total;

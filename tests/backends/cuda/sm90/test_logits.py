@@ -58,12 +58,36 @@ def test_rows_and_heads(rows_each, heads):
     checked(*queries(len(lengths) * rows_each, heads), cache, batch)
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 16, 32, 48, 128, 256])
-@pytest.mark.parametrize(("format", "dim"), [("fp8_index_split", 128), ("fp8_index_split", 32), ("fp8", 64)])
+@pytest.mark.parametrize("page_size", [1, 2, 3, 16, 32, 48, 128, 256])
+@pytest.mark.parametrize(
+    ("format", "dim"),
+    [
+        ("fp8_index_split", 128),
+        ("fp8_index_split", 32),
+        ("fp8", 64),
+        ("fp8_index", 128),
+        ("fp8_index", 64),
+        ("fp8_index_ue8m0", 128),
+    ],
+)
 def test_pages_and_formats(page_size, format, dim):
     cache = filled(900 // page_size, page_size, format, dim)
     batch = so.Batch(ints([1000, 333, -5, 5000]), table_for(cache, 2, 1000))
     checked(*queries(4, dim=dim), cache, batch)
+
+
+@pytest.mark.parametrize("page_size", [1, 64])
+@pytest.mark.parametrize(("rows", "heads"), [(1, 64), (3, 32), (300, 16)])
+@pytest.mark.parametrize("spread", [2, 40])
+def test_keys_whose_groups_differ_in_scale_leave_their_neighbours_bits(page_size, rows, heads, spread):
+    cache, scoring = filled(2048 // page_size, page_size, "fp8_index_ue8m0"), queries(rows, heads)
+    batch = so.Batch.causal(ints([2048]), torch.arange(cache.num_pages, device="cuda")[None])
+    before = checked(*scoring, cache, batch)
+    is_changed = torch.rand(2048, device="cuda") < torch.linspace(-0.2, 0.3, 2048, device="cuda")
+    shifts = torch.randint(-spread, spread, (2048, 4), device="cuda") * is_changed[:, None]
+    scales = cache.fields.scales
+    scales.copy_(scales + shifts.view(scales.shape))
+    assert torch.equal(checked(*scoring, cache, batch)[:, ~is_changed], before[:, ~is_changed])
 
 
 @pytest.mark.parametrize("out_dtype", [torch.float16, torch.bfloat16])

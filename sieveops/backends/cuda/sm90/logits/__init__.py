@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sieveops._data.elements import E4M3
+from sieveops._data.formats import find_format
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
@@ -16,8 +17,6 @@ from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
 
 features = ("out_dtype",)
 
-_FORMATS = ("fp8_index", "fp8_index_split", "fp8")
-
 ScoringCall = IndexerLogitsCall | IndexerTopkCall
 Scorer = Callable[[ScoringCall, Tensor, Values, Tensor], None]  # takes aligned q, a `batch_view` and out
 
@@ -26,14 +25,19 @@ def objections(combination: Combination) -> list[str]:
     reasons = []
     if combination.dtype != E4M3:
         reasons.append(f"needs q in {E4M3}, got {combination.dtype}")
-    if combination.format not in _FORMATS:
-        reasons.append(f"needs a cache in {' or '.join(_FORMATS)}, got {combination.format}")
+    assert combination.cache is not None
+    form = shapes.key_form(find_format(combination.cache.format).layout(combination.cache.dim), combination.alignment)
+    if form is None:
+        reasons.append(f"needs e4m3 keys with one fp32 scale or four ue8m0 scales, got {combination.format}")
+    elif form != shapes.KeyForm() and combination.out_dtype in (torch.float16, torch.bfloat16):
+        got = f"{combination.format} aligned to {combination.alignment}"
+        reasons.append(f"needs fp32 scales and 16-byte alignment for logits in {combination.out_dtype}, got {got}")
     if combination.heads > shapes.PADDED_HEADS[-1]:
         reasons.append(f"needs at most {shapes.PADDED_HEADS[-1]} heads, got {combination.heads}")
     if combination.dim > shapes.ROW_BYTES or combination.dim % 16:
         reasons.append(f"needs a dim that is a multiple of 16 up to {shapes.ROW_BYTES}, got {combination.dim}")
-    if combination.alignment < 16:
-        reasons.append(f"needs keys aligned to 16 bytes, got {combination.alignment}")
+    if combination.alignment < 4:
+        reasons.append(f"needs keys aligned to 4 bytes, got {combination.alignment}")
     return reasons
 
 
@@ -71,8 +75,10 @@ def prepare_rows(
     limit = call.batch.length_limit(call.cache)
     if limit <= skipped_length and not clean:
         return lambda *_: None
-    plan = shapes.plan(call.batch, call.cache, heads, num_rows, range(first_row, first_row + rows))
-    kernel = load(plan.shape.spec(plan.padded_heads, out.dtype), device)
+    form = shapes.key_form(call.cache.layout, call.cache._alignment)
+    assert form is not None
+    plan = shapes.plan(call.batch, call.cache, form, heads, num_rows, range(first_row, first_row + rows))
+    kernel = load(plan.shape.spec(plan.padded_heads, out.dtype, form), device)
     blocks = plan.shape.blocks_per_sm * partition.sms
     grid, threads = (blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads
     shared_bytes, (keys, scales) = plan.shared_bytes, _keys_and_scales(call)

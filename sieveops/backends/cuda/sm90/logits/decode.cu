@@ -12,6 +12,7 @@
 //   block, scheduling  every thread, with its lengths, then its sum  every thread
 //   block, new queries every thread, done with the old ones          every thread, before it copies the new
 //   `sync_copies`      every thread, with its queries and its vote   every thread, before wgmma reads them
+//   1 + warpgroup      its threads, with a vote on ue8m0 scales      its threads, for each tile
 #include "sm90/logits/decode_scheduler.cuh"
 #include "sm90/logits/score.cuh"
 
@@ -56,9 +57,11 @@ INLINE PageLookup list_tiles(const Params& params, Shared& shared, TileRange ran
 }
 
 INLINE void prefetch_queries(const Params& params, Rows rows) {
+  // Beside group scales there are no registers to hold these addresses in.
+  const u32 thread = SCALE_ELEMENT == codec::UE8M0 ? registers::fresh_thread_index() : threadIdx.x;
 #pragma unroll
   for (int first = 0; first < PASSES * PASS_COLUMNS; first += THREADS) {
-    const int pair = first + threadIdx.x, row = rows.first + pair / HEADS, head = pair % HEADS;
+    const int pair = first + thread, row = rows.first + pair / HEADS, head = pair % HEADS;
     const bool wanted = pair < rows.count * HEADS && head < params.heads;
     memory::prefetch_if(params.q + row * params.q_row_stride + head * params.q_head_stride, wanted);
     memory::prefetch_if(params.weights + row * params.weights_stride + head, wanted);

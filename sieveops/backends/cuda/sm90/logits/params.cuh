@@ -3,7 +3,7 @@
 //
 // A warpgroup holds a tile of keys in registers, where it meets a group of rows in passes of 64 (row, head) pairs.
 // A variant is made by HEADS (16, 32 or 64: what the head count is padded to), WARPGROUPS a block, PASSES (the most
-// that one tile gets) and OUTPUT (an element).
+// that one tile gets), OUTPUT and SCALE_ELEMENT (elements), and KEY_ALIGNMENT (16 or 4 bytes).
 #pragma once
 #include "include/batch.cuh"
 #include "include/block.cuh"

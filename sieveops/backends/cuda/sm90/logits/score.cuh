@@ -3,6 +3,7 @@
 #include "include/matrix.cuh"
 #include "include/registers.cuh"
 #include "include/wgmma.cuh"
+#include "sm90/logits/group_scales.cuh"
 #include "sm90/logits/output.cuh"
 #include "sm90/logits/staging.cuh"
 
@@ -13,6 +14,7 @@ constexpr int LANE_KEYS = PASS_ROWS;      // the logits that a lane holds after 
 struct KeyFragments {
   u32 halves[2][16];
   float scales[LANE_KEYS];
+  u32 group_scales;  // of key `lane`, if those are ue8m0
 };
 
 // Quad g sums keys g, g + 8, g + 16 and g + 24, and its lanes share them out.
@@ -29,16 +31,44 @@ INLINE void read_keys(KeyFragments& keys, const Stage& stage) {
   }
 #pragma unroll
   for (int i = 0; i < LANE_KEYS; ++i) keys.scales[i] = stage.scales[key_of_lane(i)];
+  if constexpr (SCALE_ELEMENT == codec::UE8M0) keys.group_scales = __float_as_uint(stage.scales[lane]);
 }
 
 // `queries` is the low half of a matrix descriptor.
-INLINE void start_dots(float (&dots)[32], const u32 (&half)[16], u32 queries) {
+template <bool ADDS>
+INLINE void start_step(float (&dots)[32], const u32 (&half)[16], u32 queries, int step) {
   const u32 layout = wgmma::descriptor(0, 0, 8 * ROW_BYTES, wgmma::Swizzle::bytes128) >> 32;
+  wgmma::m64n64k32_e4m3<ADDS>(dots, half + 4 * step, queries + 2 * step, layout);
+}
+
+INLINE void multiply(float (&dots)[32], const KeyFragments& keys, int half, u32 queries) {
   wgmma::fence();
-  wgmma::m64n64k32_e4m3<false>(dots, half, queries, layout);
+  start_step<false>(dots, keys.halves[half], queries, 0);
 #pragma unroll
-  for (int step = 1; step < 4; ++step) wgmma::m64n64k32_e4m3<true>(dots, half + 4 * step, queries + 2 * step, layout);
+  for (int step = 1; step < STEPS; ++step) start_step<true>(dots, keys.halves[half], queries, step);
   wgmma::commit();
+  wgmma::wait<0>();
+}
+
+// The same with `step_factors` in between, of which each lane has one key's.
+INLINE void multiply_by_groups(float (&dots)[32], const KeyFragments& keys, int half, u32 queries, u32 factors) {
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    wgmma::fence();
+    if (step == 0) start_step<false>(dots, keys.halves[half], queries, step);
+    else start_step<true>(dots, keys.halves[half], queries, step);
+    wgmma::commit();
+    wgmma::wait<0>();
+    registers::fence(dots);
+#pragma unroll
+    for (int key = 0; key < 2; ++key) {
+      const u32 own = __shfl_sync(FULL_WARP, factors, half * 16 + key * 8 + registers::fresh_lane_index() / 4);
+      const float factor = codec::ue8m0_to_float(exponent_of(own, step));
+#pragma unroll
+      for (int i = 2 * key; i < 32; i += 4) dots[i] *= factor, dots[i + 1] *= factor;
+    }
+    registers::fence(dots);
+  }
 }
 
 INLINE float relu(float value) {
@@ -71,8 +101,20 @@ INLINE void sum_lanes(float (&sums)[4]) {
   }
 }
 
-INLINE void score_tile(const Params& params, const WarpTile& tile, const KeyFragments& keys,
-                       const u8 (&group)[PASSES][PASS_BYTES], const LaneRecord (&records)[4 * PASSES]) {
+INLINE void read_record(u32 record, float (&weights)[16], int& length) {
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(weights[i]), "=f"(weights[i + 1]), "=f"(weights[i + 2]), "=f"(weights[i + 3])
+                 : "r"(record + 4 * i)
+                 : "memory");
+  }
+  asm volatile("ld.shared.s32 %0, [%1];" : "=r"(length) : "r"(record + 64) : "memory");
+}
+
+template <bool BY_GROUPS>
+INLINE void score_passes(const Params& params, const WarpTile& tile, const KeyFragments& keys,
+                         const u8 (&group)[PASSES][PASS_BYTES], const LaneRecord (&records)[4 * PASSES]) {
   const int lane_row = lane_index() % 4 / ROW_LANES, position = tile.position + key_of_lane(0);
   const u32 seen = tile.seen >> key_of_lane(0);
   u64 out = reinterpret_cast<u64>(params.out) + (tile.row - params.first_row + lane_row) * params.out_stride +
@@ -80,40 +122,55 @@ INLINE void score_tile(const Params& params, const WarpTile& tile, const KeyFrag
   u32 queries = wgmma::descriptor(shared_address(group), 0, 0, wgmma::Swizzle::bytes128);
   u32 record = shared_address(&records[lane_index() % 4]);
   int passes = ceil_div<u32>(tile.rows, PASS_ROWS);
+  const u32 factors = BY_GROUPS ? step_factors(keys.group_scales) : 0;
   u32 cells[LANE_KEYS];
+  float scales[LANE_KEYS];
 #pragma unroll
-  for (int i = 0; i < LANE_KEYS; ++i) cells[i] = MINUS_INFINITY;
+  for (int i = 0; i < LANE_KEYS; ++i) {
+    const u32 bits = __float_as_uint(keys.scales[i]), exponent = BY_GROUPS ? largest_exponent(bits) : bits & 0xff;
+    scales[i] = SCALE_ELEMENT == codec::UE8M0 ? codec::ue8m0_to_float(exponent) : keys.scales[i];
+    cells[i] = MINUS_INFINITY;
+  }
 #pragma unroll 1
   do {
     // Otherwise the compiler recomputes these inside the loop, where every instruction costs a cycle.
     registers::pin(queries), registers::pin(record), registers::pin(passes);
     float weights[16], sums[4];
     int length;
-#pragma unroll
-    for (int i = 0; i < 16; i += 4) {
-      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(weights[i]), "=f"(weights[i + 1]), "=f"(weights[i + 2]), "=f"(weights[i + 3])
-                   : "r"(record + 4 * i)
-                   : "memory");
-    }
-    asm volatile("ld.shared.s32 %0, [%1];" : "=r"(length) : "r"(record + 64) : "memory");
+    if constexpr (!BY_GROUPS) read_record(record, weights, length);
     // One accumulator leaves registers for four warpgroups an SM, which cover each other's waits.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float dots[32];
-      start_dots(dots, keys.halves[half], queries);
-      wgmma::wait<0>();
+      if constexpr (BY_GROUPS) {
+        multiply_by_groups(dots, keys, half, queries, factors);
+        read_record(record, weights, length);
+      } else {
+        multiply(dots, keys, half, queries);
+      }
       weigh(sums + 2 * half, dots, weights);
     }
     sum_lanes(sums);
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; ++i) {
       const int ahead = 8 * ROW_LANES * i;
-      if (seen >> ahead & 1) cells[i] = rounded(sums[i] * keys.scales[i]);
+      if (seen >> ahead & 1) cells[i] = rounded(sums[i] * scales[i]);
       store_cell(out + ahead * OUT_BYTES, cells[i], position + ahead < length);
     }
     out += PASS_ROWS * params.out_stride;
     queries += PASS_BYTES / 16;
     record += 4 * sizeof(LaneRecord);
   } while (--passes);
+}
+
+// A whole warpgroup calls it.
+INLINE void score_tile(const Params& params, const WarpTile& tile, const KeyFragments& keys,
+                       const u8 (&group)[PASSES][PASS_BYTES], const LaneRecord (&records)[4 * PASSES]) {
+  if constexpr (SCALE_ELEMENT == codec::UE8M0) {
+    const u32 thread = registers::fresh_thread_index();
+    const bool is_mixed = tile.seen >> thread % 32 & 1 && differ(keys.group_scales);
+    if (UNLIKELY(__any_sync(FULL_WARP, block::sync_or(1 + thread / 128, 128, is_mixed))))
+      return score_passes<true>(params, tile, keys, group, records);
+  }
+  score_passes<false>(params, tile, keys, group, records);
 }

@@ -1,6 +1,7 @@
 """Chooses between the two logits kernels, and groups the rows for the chosen one. params.cuh explains the terms."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ import torch
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.checks import INT32_MAX
+from sieveops._data.elements import Element, Elements
+from sieveops._data.layout import Layout
 from sieveops.backends.cuda.batch_view import BATCH_VIEW
 from sieveops.backends.cuda.codec import constant
 from sieveops.backends.cuda.jit import KernelSpec
@@ -49,6 +52,27 @@ _RAGGED_PASSES = 4  # up to here a tile costs what reading it does, so equal cou
 _FEW_PASSES = 64  # over all rows: with no more, a quick start counts for more than a large group
 
 
+class KeyForm(NamedTuple):
+    """How keys are stored. Only the usual form is compiled for 16-bit logits."""
+
+    scale_element: Element = Elements.FP32
+    alignment: int = 16
+
+
+def key_form(layout: Layout, alignment: int) -> KeyForm | None:
+    """None if the kernels cannot read this format: they copy e4m3 values and one word of scales for each key."""
+    scales = layout.scales
+    if layout.values.element != Elements.E4M3 or layout.rope or scales is None:
+        return None
+    if (scales.element, scales.count) != (Elements.FP32, 1) and (scales.element, scales.count, layout.group) != (
+        Elements.UE8M0,
+        4,
+        32,
+    ):
+        return None
+    return KeyForm(scales.element, 16 if alignment >= 16 else 4)
+
+
 class Shape(NamedTuple):
     source: str
     warpgroups: int
@@ -63,7 +87,7 @@ class Shape(NamedTuple):
     def shared_bytes(self, passes: int) -> int:
         return self.bytes_before_queries + passes * _PASS_COLUMNS * ROW_BYTES
 
-    def spec(self, padded_heads: int, dtype: torch.dtype) -> KernelSpec:
+    def spec(self, padded_heads: int, dtype: torch.dtype, form: KeyForm) -> KernelSpec:
         defines = (
             ("WARPGROUPS", self.warpgroups),
             ("PASSES", self.passes),
@@ -71,6 +95,8 @@ class Shape(NamedTuple):
             ("SHARED_BYTES", self.shared_bytes(self.passes)),
             ("HEADS", padded_heads),
             ("OUTPUT", constant(dtype)),
+            ("SCALE_ELEMENT", constant(form.scale_element)),
+            ("KEY_ALIGNMENT", form.alignment),
         )
         return KernelSpec(f"sm90/logits/{self.source}", "indexer_logits", PARAMS, defines, ("QGMMA",))
 
@@ -97,10 +123,13 @@ class Plan(NamedTuple):
 
 
 def variants() -> Iterator[KernelSpec]:
-    return (shape.spec(heads, dtype) for shape in (DECODE, GENERAL) for heads in PADDED_HEADS for dtype in _OUTPUTS)
+    forms = [KeyForm(element, alignment) for element in (Elements.FP32, Elements.UE8M0) for alignment in (16, 4)]
+    for form, shape, heads in product(forms, (DECODE, GENERAL), PADDED_HEADS):
+        if shape is GENERAL or form.alignment == 16:
+            yield from (shape.spec(heads, dtype, form) for dtype in (_OUTPUTS if form == KeyForm() else _OUTPUTS[:1]))
 
 
-def plan(batch: Batch, cache: PagedCache, heads: int, num_rows: int, rows: range) -> Plan:
+def plan(batch: Batch, cache: PagedCache, form: KeyForm, heads: int, num_rows: int, rows: range) -> Plan:
     """For scoring `rows` of the batch's `num_rows`."""
     padded_heads = next(each for each in PADDED_HEADS if each >= heads)
     pass_rows, requests = _PASS_COLUMNS // padded_heads, batch.num_requests
@@ -113,7 +142,7 @@ def plan(batch: Batch, cache: PagedCache, heads: int, num_rows: int, rows: range
     passes = _RAGGED_PASSES if is_ragged else _ceil_div(most_passes, _ceil_div(most_passes, DECODE.passes))
     most_tiles = requests * _ceil_div(limit, DECODE.threads) * _ceil_div(most_passes, passes)
     has_few_rows = num_rows <= max(requests * passes, _FEW_PASSES) * pass_rows
-    if has_few_rows and 0 < most_tiles <= INT32_MAX and _suits_decode(batch, cache):
+    if has_few_rows and 0 < most_tiles <= INT32_MAX and form.alignment == 16 and _suits_decode(batch, cache):
         shared_bytes = DECODE.shared_bytes(min(most_passes, passes))
         return Plan(DECODE, padded_heads, Groups(passes * pass_rows), shared_bytes, most_tiles)
 

@@ -1,4 +1,4 @@
-// Brings keys and queries into shared memory with 16-byte asynchronous copies, which suit any page size and stride.
+// Brings keys and queries into shared memory with asynchronous copies, which suit any page size and stride.
 #pragma once
 #include "include/copy.cuh"
 #include "sm90/logits/params.cuh"
@@ -6,7 +6,7 @@
 // A warp reads only the keys that it copied itself, so a stage needs no barrier.
 struct alignas(128) Stage {
   u8 keys[WARP_KEYS * ROW_BYTES];
-  float scales[WARP_KEYS];
+  float scales[WARP_KEYS];  // or the bits of four ue8m0 scales
 };
 
 // What one lane of each quad needs in a pass. At this size the four records share no bank.
