@@ -155,8 +155,12 @@ def test_paged_arguments_in_each_release_s_order(device, rest, dtype):
 def mx(kind, *shape):
     """An operand with block scales, as `(values, int32 scales)`, and its float64 values."""
     exponents = torch.full((*shape, 4), 127) if kind == "unit" else torch.randint(123, 130, (*shape, 4))
-    values = torch.randn(*shape, 128).to(E4M3)
-    exact = values.double() * (2.0 ** (exponents - 127)).repeat_interleave(32, -1)
+    values = exact = torch.randn(*shape, 128).to(E4M3)
+    if kind == "fp4":
+        codes, magnitudes = torch.randint(16, (*shape, 128)), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        values = (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8).view(torch.int8)
+        exact = torch.cat([magnitudes, -magnitudes])[codes]
+    exact = exact.double() * (2.0 ** (exponents - 127)).repeat_interleave(32, -1)
     return (values, exponents.to(torch.uint8).view(torch.int32)[..., 0]), exact
 
 
@@ -168,7 +172,7 @@ def mx_paged(kind, requests, pages, page_size=64):
     return cache.view(requests * pages, page_size, 1, -1), table, exact[table].flatten(1, 2)
 
 
-MX_KINDS = ["unit", "fp8"]
+MX_KINDS = ["unit", "fp8", "fp4"]
 
 
 @pytest.mark.parametrize("kind", MX_KINDS)
@@ -269,8 +273,8 @@ def test_it_compiles_whole():
 
 def test_what_is_not_covered_says_so():
     q, *rest = packed_inputs()
-    with pytest.raises(NotImplementedError, match="FP4"):
-        deep_gemm.fp8_fp4_mqa_logits((q.view(torch.int8)[..., :64], torch.ones(9, 12).int()), *rest)
+    with pytest.raises(ValueError, match=r"q\[0\] must be 64 wide in torch.int8"):
+        deep_gemm.fp8_fp4_mqa_logits((q.view(torch.int8), torch.ones(9, 12).int()), *rest)
     with pytest.raises(ValueError, match=r"q\[1\] must have shape \[9, 12\]"):
         deep_gemm.fp8_fp4_mqa_logits((q, torch.ones(9).int()), *rest)
     with pytest.raises(TypeError, match="max_seqlen_k must be an int"):

@@ -9,7 +9,7 @@ import sieveops as so
 from sieveops.compat import flash_mla
 from sieveops.conformance import compare, oracle
 
-KV_FORMATS = {"fp8_ds_mla": None, "fp8_ds_v4": None, "fp8_ds_mla_nope": "V32_NO_ROPE", "bf16": None}
+KV_FORMATS = {"fp8_ds_mla": None, "fp8_ds_v4": None, "fp8_ds_mla_nope": "V32_NO_ROPE", "fp8_ds_v41": None, "bf16": None}
 
 
 def padded_cache(format, page_size, num_slots=700):
@@ -39,8 +39,8 @@ def decode(module, q, plane, indices, **options):
     return module.flash_mla_with_kvcache(q, plane, None, None, 512, schedule, splits, indices=indices, **options)
 
 
-def second_cache(requests, rows_each, k, page_size):
-    cache, plane = padded_cache("fp8_ds_v4", page_size)
+def second_cache(requests, rows_each, k, page_size, format="fp8_ds_v4"):
+    cache, plane = padded_cache(format, page_size)
     return cache, {
         "extra_k_cache": plane,
         "extra_indices_in_kvcache": some_indices(requests, rows_each, k),
@@ -75,10 +75,19 @@ def test_decode(device, format, page_size, heads, k):
     assert_attention(out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1), want)
 
 
-def test_decode_with_lengths_and_a_second_cache(device):
-    (cache, plane), (extra, options) = padded_cache("fp8_ds_v4", 69), second_cache(4, 3, 50, 2)
+@pytest.mark.parametrize(
+    ("first", "second", "kv_format"),
+    [
+        ("fp8_ds_v4", "fp8_ds_v4", None),
+        ("fp8_ds_v41", "fp8_ds_v41", None),
+        ("fp8_ds_v41", "fp4_ds_v41", None),
+        ("fp8_ds_v41", "fp4_ds_v41", "V41"),
+    ],
+)
+def test_decode_with_lengths_and_a_second_cache(device, first, second, kv_format):
+    (cache, plane), (extra, options) = padded_cache(first, 69), second_cache(4, 3, 50, 2, second)
     q, indices = torch.randn(4, 3, 8, 512).bfloat16(), some_indices(4, 3, 50)
-    out, lse = decode(flash_mla, q, plane, indices, softmax_scale=0.1, **options)
+    out, lse = decode(flash_mla, q, plane, indices, softmax_scale=0.1, kv_format=kv_format, **options)
     want = oracle.sparse_attention(
         q.flatten(0, 1),
         cache,
@@ -168,13 +177,13 @@ def test_it_compiles_whole():
     ("width", "options", "error", "words"),
     [
         (656, {"indices": None}, NotImplementedError, "dense attention"),
-        (288, {}, NotImplementedError, "FP4"),
+        (288, {"use_legacy": True}, NotImplementedError, "older layout"),
         (352, {}, NotImplementedError, "FP4"),
         (656, {"heads_per_group": 4}, NotImplementedError, "heads_per_group"),
         (656, {"out": torch.zeros(2, 4, 512).bfloat16()}, ValueError, r"out must have shape \[2, 1, 4, 512\]"),
         (656, {"out": torch.zeros(2, 1, 4, 512)}, TypeError, "out must be torch.bfloat16"),
-        (528, {}, NotImplementedError, "V32_NO_ROPE"),
-        (528, {"kv_format": "V41"}, NotImplementedError, "V4.1"),
+        (528, {"use_legacy": True}, NotImplementedError, "V32_NO_ROPE"),
+        (528, {"kv_format": "V41", "use_legacy": True}, NotImplementedError, "V4.1"),
         (656, {"kv_format": "V5"}, ValueError, "kv_format must be"),
         (600, {}, ValueError, "656 bytes"),
         (656, {"causal": True}, ValueError, "causal"),

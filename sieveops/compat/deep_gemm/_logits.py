@@ -88,7 +88,8 @@ def fp8_fp4_mqa_logits(
 
     Args:
         q: fp8 `[T, H, D]`, alone or as `(q, None)`; or with int32 `[T, H]`, four ue8m0 scales a head.
-        kv: fp8 keys `[S, D]` and their scales `[S]`: fp32, or four ue8m0 in an int32.
+            With scales it may be packed FP4, as int8 or uint8 `[T, H, 64]`.
+        kv: keys `[S, D]` like q's values, and their scales `[S]`: fp32, or four ue8m0 in an int32.
         clean_logits: whether the cells that a row does not see are -inf, or unspecified.
         max_seqlen_k: with 0 the result is `[T, S]` and a column is a key's index. Otherwise it is this wide, and
             columns count from the row's start.
@@ -148,7 +149,8 @@ def fp8_fp4_paged_mqa_logits(
 
     Args:
         q: fp8 `[B, n, H, D]`, alone or as `(q, None)`; or with int32 `[B, n, H]`, four ue8m0 scales a head.
-        kv_cache: `[pages, page_size, 1, D + 4]` in the "fp8_index" format, or "fp8_index_ue8m0" if q has scales.
+            With scales it may be packed FP4, as int8 or uint8 `[B, n, H, 64]`.
+        kv_cache: `[pages, page_size, 1, D + 4]`: "fp8_index", or "fp8_index_ue8m0" or "fp4_index" if q has scales.
         weights: `[B * n, H]`.
         context_lens: `[B, n]`, each row's length; or `[B]`, where row j of n sees `context_lens[b] - n + j + 1`.
         indices: the original's hint at which rows share a request. It changes no result.

@@ -1,6 +1,7 @@
 """DeepGEMM's queries and keys as the ops take them.
 
-An *MX* operand comes with an int32 for each row, whose byte g is the ue8m0 scale of the 32 channels from 32 g.
+An *MX* operand comes with an int32 for each row, whose byte g is the ue8m0 scale of the 32 channels from 32 g. Its
+values are fp8, or FP4 packed two to a byte.
 """
 
 import torch
@@ -16,6 +17,7 @@ Query = Tensor | tuple[Tensor, Tensor | None]
 
 _SCALE_BYTES = 4
 _MX_DIM = 128
+_MX_FORMATS = {E4M3: "fp8_index_ue8m0", torch.int8: "fp4_index", BYTE: "fp4_index"}
 _MX_PAGE_SIZE = 64
 _MOST_DECODED_ROWS = 2048  # bounds the scratch of MX queries, which is 4 bytes a value
 
@@ -69,18 +71,19 @@ def paged_keys(kv_cache: Tensor, values: Tensor, scales: Tensor | None) -> so.Pa
 
 
 def _mx_format(name: str, values: Tensor) -> str:
-    if values.dtype in (torch.int8, BYTE):
-        raise NotImplementedError(f"sieveops does not cover FP4 input; {name} is {values.dtype} with block scales")
-    check.dtype(name, values.dtype, (E4M3,))
-    if values.shape[-1] != _MX_DIM:
-        raise ValueError(f"{name} must hold {_MX_DIM} values a row with int32 scales, got shape {list(values.shape)}")
-    return "fp8_index_ue8m0"
+    check.dtype(name, values.dtype, tuple(_MX_FORMATS))
+    width = _MX_DIM if values.dtype == E4M3 else _MX_DIM // 2
+    if values.shape[-1] != width:
+        raise ValueError(
+            f"{name} must be {width} wide in {values.dtype} with int32 scales, got shape {list(values.shape)}"
+        )
+    return _MX_FORMATS[values.dtype]
 
 
 def _mx_pages(format: str, values: Tensor, scales: Tensor) -> so.PagedCache:
     padding = -values.shape[0] % _MX_PAGE_SIZE
-    sections = (values.view(BYTE), scales.contiguous().view(BYTE).view(-1, _SCALE_BYTES))
+    sections = [values.view(BYTE), scales.reshape(-1, 1).contiguous().view(BYTE)]
     if padding:
-        sections = tuple(torch.nn.functional.pad(each, (0, 0, 0, padding)) for each in sections)  # type: ignore[assignment]
+        sections = [torch.nn.functional.pad(each, (0, 0, 0, padding)) for each in sections]
     pages = torch.cat([each.reshape(-1, _MX_PAGE_SIZE * each.shape[1]) for each in sections], 1)
     return so.PagedCache(format, pages, page_size=_MX_PAGE_SIZE)

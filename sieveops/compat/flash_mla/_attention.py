@@ -11,10 +11,15 @@ from sieveops._data import checks as check
 from sieveops.compat._shared import check_shape
 
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-_NAMED_FORMATS = {"V32": "fp8_ds_mla", "V32_NO_ROPE": "fp8_ds_mla_nope", "V4": "fp8_ds_v4"}
-_FORMATS_BY_BYTES = {656: "fp8_ds_mla", 584: "fp8_ds_v4"}
-_UNCOVERED_NAMES = {"V41": "DeepSeek V4.1's", "V41_FP4": "FP4"}
-_AMBIGUOUS_BYTES, _FP4_BYTES = 528, (288, 352)
+_NAMED_FORMATS = {
+    "V32": "fp8_ds_mla",
+    "V32_NO_ROPE": "fp8_ds_mla_nope",
+    "V4": "fp8_ds_v4",
+    "V41": "fp8_ds_v41",
+    "V41_FP4": "fp4_ds_v41",
+}
+_FORMATS_BY_BYTES = {656: "fp8_ds_mla", 584: "fp8_ds_v4", 528: "fp8_ds_v41", 288: "fp4_ds_v41"}
+_AMBIGUOUS_BYTES, _NVFP4_BYTES = 528, 352
 
 
 def flash_mla_with_kvcache(
@@ -47,7 +52,7 @@ def flash_mla_with_kvcache(
 
     Args:
         q: `[B, n, H, d]`.
-        k_cache: `[pages, page_size, 1, width]`: 656 bytes a token (V3.2), 584 (V4), 528 with
+        k_cache: `[pages, page_size, 1, width]`: 656 bytes a token (V3.2), 584 (V4), 528 or 288 (V4.1), 528 with
             `kv_format="V32_NO_ROPE"`, or unquantised rows.
         indices: slots `[B, n, K]`.
         topk_length: `[B]`, how many of each row's indices count.
@@ -56,8 +61,11 @@ def flash_mla_with_kvcache(
     Returns:
         `out [B, n, H, head_dim_v]`, and `lse [B, H, n]` in natural log, without the sink, and +inf for an empty row.
     """
-    if enable_batch_invariant is None or isinstance(enable_batch_invariant, Tensor):  # vLLM's build has out here
-        out, enable_batch_invariant = enable_batch_invariant if out is None else out, use_legacy
+    # vLLM's build has out and enable_batch_invariant where SGLang's has enable_batch_invariant and use_legacy.
+    if isinstance(enable_batch_invariant, Tensor):
+        out, enable_batch_invariant, use_legacy = enable_batch_invariant, use_legacy, False
+    elif enable_batch_invariant is None:
+        enable_batch_invariant = use_legacy
     if heads_per_group:
         raise NotImplementedError("sieveops does not cover tokens packed into heads: heads_per_group must be 0")
     if indices is None or descale_q is not None or descale_k is not None:
@@ -76,7 +84,7 @@ def flash_mla_with_kvcache(
     slots, counts = _by_row("indices", indices, "topk_length", topk_length, by_request)
     extra_cache = extra_slots = extra_counts = None
     if extra_k_cache is not None:
-        extra_cache = _wrap("extra_k_cache", extra_k_cache, kv_format, is_extra=True)
+        extra_cache = _wrap("extra_k_cache", extra_k_cache, kv_format, use_legacy, is_extra=True)
         extra_slots, extra_counts = _by_row(
             "extra_indices_in_kvcache", extra_indices_in_kvcache, "extra_topk_length", extra_topk_length, by_request
         )
@@ -84,7 +92,7 @@ def flash_mla_with_kvcache(
         raise ValueError("extra_indices_in_kvcache and extra_topk_length need an extra_k_cache, got None")
     result, lse = so.sparse_attention(
         q.flatten(0, 1),
-        _wrap("k_cache", k_cache, kv_format),
+        _wrap("k_cache", k_cache, kv_format, use_legacy, is_extra=False),
         slots,
         dim**-0.5 if softmax_scale is None else softmax_scale,
         batch=None,
@@ -176,25 +184,29 @@ def flash_mla_sparse_fwd_small_heads(
     return flash_mla_sparse_fwd(q[:, heads], kv, indices, sm_scale, 512, sink, topk_length, return_log2_lse=False)
 
 
-def _wrap(name: str, tensor: Tensor, kv_format: str | None, *, is_extra: bool = False) -> so.PagedCache:
+def _wrap(name: str, tensor: Tensor, kv_format: str | None, use_legacy: bool, *, is_extra: bool) -> so.PagedCache:
     """Tells the format from a token's width, as the original does."""
     width = check_shape(name, tensor, "pages", "page_size", 1, "width")[3]
     if tensor.dtype in _PLAIN_FORMATS:
         return so.PagedCache.wrap(_PLAIN_FORMATS[tensor.dtype], tensor)
-    if uncovered := "FP4" if width in _FP4_BYTES else _UNCOVERED_NAMES.get(kv_format or ""):
-        raise NotImplementedError(f"sieveops does not cover {uncovered} caches; {name} has {width} bytes a token")
-    if kv_format is not None and not (is_extra and width in _FORMATS_BY_BYTES):
+    if kv_format is not None and not (is_extra and width != _AMBIGUOUS_BYTES):
         if kv_format not in _NAMED_FORMATS:
             raise ValueError(f"kv_format must be one of {', '.join(_NAMED_FORMATS)}; got {kv_format!r}")
-        return so.PagedCache.wrap(_NAMED_FORMATS[kv_format], tensor)
-    if width == _AMBIGUOUS_BYTES:
-        raise NotImplementedError(
-            f"{name} has 528 bytes a token, which FlashMLA reads as DeepSeek V4.1's format, and sieveops does not "
-            "cover that. For V3.2's format without a rope, pass kv_format='V32_NO_ROPE'"
+        format = _NAMED_FORMATS[kv_format]
+    elif width in _FORMATS_BY_BYTES:
+        format = _FORMATS_BY_BYTES[width]
+    elif width == _NVFP4_BYTES:
+        raise NotImplementedError(f"sieveops does not cover V3.2's FP4 cache; {name} has {width} bytes a token")
+    else:
+        raise ValueError(
+            f"{name} must have 656 bytes a token (V3.2), 584 (V4), or 528 or 288 (V4.1), got shape {list(tensor.shape)}"
         )
-    if width not in _FORMATS_BY_BYTES:
-        raise ValueError(f"{name} must have 656 bytes a token (V3.2) or 584 (V4), got shape {list(tensor.shape)}")
-    return so.PagedCache.wrap(_FORMATS_BY_BYTES[width], tensor)
+    if use_legacy and format.endswith("_v41"):
+        raise NotImplementedError(
+            f"with use_legacy=True, FlashMLA reads {name} as V4.1's older layout, with a page's scales after all its "
+            "values, and sieveops does not cover that. For V3.2's format without a rope, pass kv_format='V32_NO_ROPE'"
+        )
+    return so.PagedCache.wrap(format, tensor)
 
 
 def _by_row(
