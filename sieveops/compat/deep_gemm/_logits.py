@@ -47,7 +47,8 @@ def _in_any_order(shared: int, *, is_packed: bool) -> Callable[[_Logits], _Logit
 def _with_dtype(args: tuple[Any, ...], dtypes: list[torch.dtype], kwargs: dict[str, Any]) -> dict[str, Any]:
     if dtypes:
         return dict(**kwargs, logits_dtype=dtypes[0])
-    q, weights = args[0] if args else kwargs.get("q"), args[2] if len(args) > 2 else kwargs.get("weights")
+    q: Any = args[0] if args else kwargs.get("q")
+    weights = args[2] if len(args) > 2 else kwargs.get("weights")
     # SGLang's build takes the logits' type from the weights.
     if split_query(q)[1] is not None and isinstance(weights, Tensor) and weights.dtype == torch.bfloat16:
         return {"logits_dtype": torch.bfloat16, **kwargs}
