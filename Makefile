@@ -17,7 +17,7 @@ PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist l
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
 CUDA_SOURCES = $(shell find sieveops -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-install test-oldest-transformers lint format pins clean
+.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-oldest-transformers lint format pins clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -28,7 +28,7 @@ test: $(DEV)
 test-chips: $(DEV)
 	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
 
-test-full: $(DEV) test-nvrtc test-install test-oldest-transformers
+test-full: $(DEV) test-engines test-nvrtc test-install test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
 	PYTHON="$(PYTHON)" ci/ascend --full
 
@@ -38,6 +38,9 @@ test-ascend:
 
 test-nvrtc: $(DEV)
 	ci/test-nvrtc "$(RUN)"
+
+test-engines: $(DEV)
+	ci/engine-sglang "$(RUN)"
 
 test-install: $(DEV)
 	ci/test-install "$(RUN)"
@@ -60,7 +63,7 @@ pins: $(DEV)
 	PYTHONPATH=. "$(RUN)" tests/dispatch/test_pins.py
 
 clean:
-	rm -rf .venv-dev .venv-ascend build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv-dev .venv-ascend .venv-sglang build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 ifneq ($(VENV),)
 # All that the demo needs: PyTorch's GPU builds bring Triton and the CUDA bindings, a gigabyte that a CPU has no use for.
