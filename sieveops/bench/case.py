@@ -6,6 +6,7 @@ from typing import Literal
 AUTO = "auto"
 PAGE_SIZE = 64
 INDEX_DIM = 128
+WINDOW, BLOCK_SIZE = 128, 8
 CONTEXT = 32768
 
 Op = Literal["step", "host", "logits", "topk", "indexer_topk", "attention", "quantize_query", "selection", "layer"]
@@ -30,9 +31,11 @@ class Case:
         longest: the first request's length, if it is longer than the others' `context`.
         apart: the first request and the others go in two calls, each under its own bound.
         table_length: the tokens that a row of the block table holds, if more than the requests need.
+        window_format: a step also attends to a sliding window, in a second cache of this format.
+        within: `indexer_topk` picks inside so many random blocks.
         backend: what runs the row, unless the command names a backend.
-        label: names a row that its shape does not, or a best form.
-        best_form: the same work as it suits our ops best. It stands in the peer's place.
+        label: names a row that its shape does not, or a baseline.
+        baseline: another form of the same work, whose time on our own ops stands in the peer's place.
     """
 
     op: Op
@@ -53,10 +56,12 @@ class Case:
     longest: int = 0
     apart: bool = False
     table_length: int = 0
+    window_format: str = ""
+    within: int = 0
     backend: str | None = None
     has_peer: bool = True
     label: str = ""
-    best_form: "Case | None" = None
+    baseline: "Case | None" = None
 
     @property
     def name(self) -> str:
@@ -125,6 +130,7 @@ class Case:
             k=128,
             longest=min(self.longest, 2048),
             table_length=min(self.table_length, 4096),
+            within=min(self.within, 32),
             backend=None,
-            best_form=self.best_form and self.best_form.shrunk(),
+            baseline=self.baseline and self.baseline.shrunk(),
         )

@@ -59,10 +59,12 @@ def run_ours(inputs: Inputs, backend: str | None = None, call: Callable[..., Any
         return quantize(x.index_q, x.weights, backend=backend)
     if not case.scores_keys:
         return attention(x.q, x.cache, scale=x.scale, backend=backend, **x.picks)
-    positions = indexer_topk(x.index_q, x.weights, x.index_cache, x.batch, case.k, backend=backend)
+    positions = indexer_topk(x.index_q, x.weights, x.index_cache, x.batch, case.k, within=x.blocks, backend=backend)
     if case.op == "indexer_topk":
         return positions
     indices = positions if call is None else x.lengths[:, None].expand(-1, case.k)
+    if case.window_format:
+        return positions, attention(x.q, scale=x.scale, backend=backend, **x.keys_at(indices))
     return positions, attention(x.q, x.cache, indices, x.scale, batch=x.batch, backend=backend)
 
 

@@ -11,7 +11,7 @@ from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.elements import E4M3
 from sieveops._data.formats import find_format
-from sieveops.bench.case import INDEX_DIM, PAGE_SIZE, Case
+from sieveops.bench.case import BLOCK_SIZE, INDEX_DIM, PAGE_SIZE, WINDOW, Case
 from sieveops.bench.layer import layer_bytes, make_layers
 from sieveops.bench.limit import row_dim, token_bytes
 
@@ -41,6 +41,9 @@ class Inputs:
     positions: Any = None
     slots: Any = None
     layer: Any = None
+    blocks: Any = None
+    window_cache: Any = None
+    window_slots: Any = None
     scale: float = 192**-0.5
 
     @property
@@ -49,6 +52,14 @@ class Inputs:
         if self.case.picks in ("shared", "all"):
             return {"indices": self.positions, "batch": self.batch}
         return {"indices": self.slots, "batch": None, "counts": self.lengths if self.case.picks == "counted" else None}
+
+    def keys_at(self, positions: Tensor) -> dict[str, Any]:
+        """The arguments that give a step's attention its picks, and any window."""
+        picked = {"cache": self.cache, "indices": positions, "batch": self.batch}
+        if not self.case.window_format:
+            return picked
+        window = {"cache": self.window_cache, "indices": self.window_slots, "batch": None}
+        return window | {f"extra_{name}": value for name, value in picked.items()}
 
 
 class Pools:
@@ -100,6 +111,13 @@ def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
             index_cache, weights = _patterned_keys(case, tables, num_pages), weights.abs()
         index_q = _normal((*index_shape, INDEX_DIM), device).to(E4M3)
         deal(index_q=index_q, weights=weights, index_cache=[index_cache] * calls)
+    if case.within:
+        draws = torch.rand((calls, case.rows, case.context // BLOCK_SIZE), device=device)
+        deal(blocks=draws.topk(case.within).indices.sort().values.int())
+    if case.window_format:
+        window = PagedCache(case.window_format, _random_plane(case.window_format, calls * case.rows, WINDOW, device))
+        slots = torch.arange(window.num_slots, dtype=torch.int32, device=device).view(calls, case.rows, WINDOW)
+        deal(window_cache=[window] * calls, window_slots=slots)
     if case.packed:
         deal(
             index_cache=[PagedCache("fp8_index_split", *packed_keys(inputs)) for inputs in sets],
@@ -186,13 +204,18 @@ def _random_plane(format: str, num_pages: int, page_size: int, device: torch.dev
     tile = PagedCache.zeros(format, tile_pages, page_size, dim=row_dim(format), device=device)
     layout, fields = tile.layout, tile.fields
     for field, view in ((layout.values, fields.values), (layout.rope, fields.rope)):
-        if field is not None and view is not None:
+        if field is None or view is None:
+            continue
+        if field.element.bits < 8:
+            view.random_(256)
+        else:
             view.copy_(_normal((tile_pages, page_size, field.count), device).to(field.dtype).view(view.dtype))
     if layout.scales is not None and fields.scales is not None:
         alike = layout.write_group // layout.group
         exponents = torch.randint(126, 128, (tile_pages, page_size, layout.scales.count // alike), device=device)
         exponents = exponents.repeat_interleave(alike, 2)
-        scales = exponents.byte() if layout.scales.dtype == torch.uint8 else (exponents << 23).int()
+        is_exponent = layout.scales.dtype == torch.uint8
+        scales = exponents.byte() if is_exponent else (exponents - 127.0).exp2().to(layout.scales.dtype)
         fields.scales.copy_(scales.view(torch.uint8))
     source = tile.planes[0]
     plane = source.new_empty((num_pages, *source.shape[1:]))

@@ -1,7 +1,7 @@
 """The roofline of a case on an H100 SXM: a floor under any kernel's time, which none need reach."""
 
 from sieveops._data.formats import find_format
-from sieveops.bench.case import INDEX_DIM, Case
+from sieveops.bench.case import BLOCK_SIZE, INDEX_DIM, Case
 from sieveops.bench.layer import layer_bytes
 
 # Measured on the card: a streaming read, large matrix products, and an empty kernel in a graph.
@@ -40,7 +40,10 @@ def _ops(case: Case) -> list[tuple[int, float]]:
         return [(queries * (3 * INDEX_DIM + 8), 0)]
     ops = []
     if case.scores_keys:
-        read = sum(case.seq_lens) * token_bytes(case.index_format) + queries * (INDEX_DIM + 4)
+        scored = sum(case.seq_lens)
+        if case.within:
+            scored = pairs = case.rows * case.within * BLOCK_SIZE
+        read = scored * token_bytes(case.index_format) + queries * (INDEX_DIM + 4)
         written = 4 * pairs if case.op == "logits" else picks_bytes
         ops.append((read + written, 2 * pairs * case.index_heads * INDEX_DIM / _FP8_FLOP_PER_MICROSECOND))
     if case.attends:

@@ -23,7 +23,7 @@ _VLLM_FEW_HEADS = (8, 16, 32)
 
 def find_peers(case: Case) -> dict[str, Contender]:
     """Every way in which the libraries that are here do the case's work, by their names."""
-    if not case.has_peer or case.best_form:
+    if not case.has_peer or case.baseline:
         return {}
     ways = _ways(case).items()
     found = {"+".join(libraries): contender for libraries, contender in ways if all(map(is_loaded, libraries))}

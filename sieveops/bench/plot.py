@@ -13,6 +13,7 @@ _PEER_COLOR = "#b5b9c0"
 _COLORS = ("#1a6fd4", "#e08a1e", "#2e9e6b", "#9a55c9")
 _MOST_NAMED_PEERS = 4
 _INCHES_A_BAR = 0.16
+_PHRASES = {"shared": "shared picks", "host": "host time of an eager step"}
 _WORDS = {"h": "{} heads", "i": "{} index heads", "b": "batch {}", "n": "{} rows each", "t": "{} rows", "c": "{} keys"}
 
 
@@ -66,7 +67,7 @@ def plot(report: Report, path: Path, metadata: dict[str, str] | None = None) -> 
 
 def in_words(name: str) -> str:
     """Spells "step-h16-b8" as "step, 16 heads, batch 8"."""
-    parts = name.replace("prefill-", "prefill ").split("-")
+    parts = [_PHRASES.get(part, part) for part in name.replace("prefill-", "prefill ").split("-")]
     return ", ".join(
         _WORDS[part[0]].format(part[1:].upper()) if re.fullmatch(r"[hibntc]\d+k?", part) else part for part in parts
     )

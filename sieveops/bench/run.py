@@ -68,6 +68,6 @@ def _record(trial: Trial, backend: str, rivals: list[str], limit: float | None) 
         record.peer, record.peer_microseconds = peer, theirs[peer].microseconds
         record.peer_times = {name: each.microseconds for name, each in theirs.items() if each.microseconds}
         record.peer_error = "; ".join(f"{name}: {each.error}" for name, each in theirs.items() if each.error) or None
-        if case.best_form:  # it is ours too
+        if case.baseline:  # it is ours too
             record.error = record.error or record.peer_error
     return record

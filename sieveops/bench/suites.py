@@ -53,7 +53,7 @@ def _prefill() -> list[Case]:
 
 def _cliff(name: str, case: Case, best: str, **changes: Any) -> Case:
     """Work as engines send it. `changes` bring it into our best form, which `best` names."""
-    return replace(case, label=f"serving-{name}", best_form=replace(case, label=best, **changes))
+    return replace(case, label=f"serving-{name}", baseline=replace(case, label=best, **changes))
 
 
 def _serving() -> list[Case]:
@@ -74,6 +74,18 @@ def _serving() -> list[Case]:
         _cliff("triton-skewed", skewed, "in two calls", apart=True),
         _cliff("triton-quantize_query", quantize, "as selected", backend=AUTO),
         _cliff("triton-eager", replace(eager, backend="triton"), "as selected", backend=AUTO),
+    ]
+
+
+def _models() -> list[Case]:
+    """What DeepSeek V4.1's own formats and candidate blocks save."""
+    indexer = Case("indexer_topk", 32, context=256 << 10, index_heads=32, k=512, label="without blocks")
+    step = replace(indexer, op="step", context=128 << 10, heads=8)
+    on_fp8 = replace(step, format="fp8_ds_v4", window_format="fp8_ds_v4", label="on V4's formats")
+    on_fp4 = replace(step, format="fp4_ds_v41", window_format="fp8_ds_v41", index_format="fp4_index")
+    return [
+        replace(on_fp4, label="v41-step", baseline=on_fp8),
+        replace(indexer, within=2048, label="v41-within", baseline=indexer),
     ]
 
 
@@ -119,6 +131,7 @@ SUITES = {
     "decode": _decode(),
     "prefill": _prefill(),
     "serving": _serving(),
+    "models": _models(),
     "between": _between(),
     "scaling": _scaling(),
     "triton": _triton(),

@@ -40,9 +40,9 @@ class Timing:
 
 def rivals_of(case: Case, backend: str, device: torch.device) -> dict[str, tuple[Contender, Case]]:
     """What a backend is timed against, by name, each with the form in which it takes the work."""
-    if best := case.best_form:
-        forced = best.forced_backend(AUTO if best.backend == AUTO else backend)
-        return {f"{forced or 'ours'} {best.label}": (ours(forced), best)}
+    if baseline := case.baseline:
+        forced = baseline.forced_backend(AUTO if baseline.backend == AUTO else backend)
+        return {f"{forced or 'ours'} {baseline.label}": (ours(forced), baseline)}
     peers = find_peers(case) if device.type == "cuda" else {}
     return {name: (contender, case) for name, contender in peers.items()}
 
@@ -185,7 +185,7 @@ def _verify(x: Inputs, result: Any, any_ties: bool) -> None:
     elif case.op == "topk":
         compare.verify(so.topk, result, x.scores, case.k, lengths=x.lengths, rows=rows)
     elif case.op == "indexer_topk":
-        compare.verify(so.indexer_topk, result, *scoring, case.k, rows=rows)
+        compare.verify(so.indexer_topk, result, *scoring, case.k, within=x.blocks, rows=rows)
     elif case.op == "attention":
         compare.verify(so.sparse_attention, result, x.q, x.cache, scale=x.scale, rows=rows, **x.picks)
     elif case.op == "layer":
@@ -199,4 +199,4 @@ def _verify(x: Inputs, result: Any, any_ties: bool) -> None:
     else:
         positions, out = result
         compare.verify(so.indexer_topk, positions, *scoring, case.k, rows=rows)
-        compare.verify(so.sparse_attention, out, x.q, x.cache, positions, x.scale, batch=x.batch, rows=rows)
+        compare.verify(so.sparse_attention, out, x.q, scale=x.scale, rows=rows, **x.keys_at(positions))

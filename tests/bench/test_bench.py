@@ -92,7 +92,7 @@ def test_the_first_releases_rows_remain():
 
 
 @pytest.mark.parametrize(
-    "suite", ["decode", "prefill", "serving", "scaling", pytest.param("between", marks=pytest.mark.slow)]
+    "suite", ["decode", "prefill", "serving", "models", "scaling", pytest.param("between", marks=pytest.mark.slow)]
 )
 def test_a_suite_runs_on_a_cpu(suite, tmp_path):
     assert bench("--suite", suite, "--json", tmp_path / "run.json") == 0
@@ -100,7 +100,7 @@ def test_a_suite_runs_on_a_cpu(suite, tmp_path):
     assert len(rows) == len(select_cases([suite], shrink=True))
     assert all(row["microseconds"] > 0 and row["ran_on"] == "torch" for row in rows)
     assert all((row["target"], row["gate"], row["verdict"]) == (None, False, "") for row in rows)
-    assert all(bool(row["speedup"]) == (suite == "serving") for row in rows)
+    assert all(bool(row["speedup"]) == (suite in ("serving", "models")) for row in rows)
 
 
 def test_compiling_ahead_calls_every_side_of_a_row_once(monkeypatch):
