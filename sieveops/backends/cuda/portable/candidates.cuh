@@ -8,18 +8,21 @@ struct BlockList {
   int block_size;
   int width;  // of the logits
 
-  // Where the block at this place in the row's list begins. It is negative for no block.
-  INLINE i64 first_position(i64 row, u32 number) const {
-    return static_cast<i64>(blocks ? blocks[row * stride + number] : static_cast<int>(number)) * block_size;
+  // The block at this place in the row's list. It is negative for none.
+  INLINE int block_number(i64 row, u32 place) const { return blocks ? blocks[row * stride + place] : place; }
+
+  // The same for the block that a column lies in, which may be outside the logits.
+  INLINE int block_at(i64 row, u32 column) const {
+    return column < static_cast<u32>(width) ? block_number(row, column / block_size) : -1;
   }
 
-  // -1 for a column outside the logits, where no block is listed, and past int32.
-  INLINE int position_of(i64 row, u32 column) const {
-    if (column >= static_cast<u32>(width)) return -1;
-    const u32 number = column / block_size;
-    const u64 position = first_position(row, number) + (column - number * block_size);
+  // A column's position, given its `block_at`. It is -1 for no block, and past int32.
+  INLINE int position_in(int block, u32 column) const {
+    const u64 position = static_cast<i64>(block) * block_size + column % block_size;
     return position <= 0x7fffffff ? static_cast<int>(position) : -1;
   }
+
+  INLINE int position_of(i64 row, u32 column) const { return position_in(block_at(row, column), column); }
 
   // The columns that a row of this length may see.
   INLINE u32 columns_of(int length) const { return blocks ? width : min(length, width); }

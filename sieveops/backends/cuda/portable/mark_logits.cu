@@ -42,7 +42,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void mark_logits(const __grid_c
   const int keep_from = params.keep_from ? params.keep_from[row] : view.length - params.keep_last;
   if (own == 0) params.counts[row] = count, params.counts[params.batch.num_rows + row] = blocks;
   for (u32 number = own; number < blocks; number += params.splits * THREADS) {
-    const i64 first = params.list.first_position(row, number), column = number * size;
+    const i64 first = params.list.block_number(row, number) * size, column = number * size;
     const int present = first < 0 ? 0 : max(min(min(view.length - first, count - column), size), 0ll);
     float* const cells = params.logits + row * params.logits_stride + column;
     float best = params.scores ? largest(cells, present) : 0;

@@ -3,10 +3,12 @@
 from sieveops.backends.cuda.backend import CudaBackend, OpModule
 from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm90 import attention, indexer_topk, logits
+from sieveops.backends.cuda.sm90.logits import blocks
 
 _OPS: dict[str, OpModule] = {
     **NEUTRAL_OPS,
     "indexer_logits": logits,
+    "block_logits": blocks,
     "indexer_topk": indexer_topk,
     "sparse_attention": attention,
 }

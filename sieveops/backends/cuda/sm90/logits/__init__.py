@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sieveops._data.elements import E4M3
 from sieveops._data.formats import find_format
+from sieveops._ops.block_logits import BlockLogitsCall
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
@@ -17,7 +18,7 @@ from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
 
 features = ("out_dtype",)
 
-ScoringCall = IndexerLogitsCall | IndexerTopkCall
+ScoringCall = IndexerLogitsCall | IndexerTopkCall | BlockLogitsCall
 Scorer = Callable[[ScoringCall, Tensor, Values, Tensor], None]  # takes aligned q, a `batch_view` and out
 
 
@@ -71,7 +72,7 @@ def prepare_rows(
 
     Rows no longer than `skipped_length` may be left.
     """
-    (num_rows, heads, dim), (rows, width), device = call.q.shape, out.shape, out.get_device()
+    (num_rows, heads, _), rows, device = call.q.shape, out.shape[0], out.get_device()
     limit = call.batch.length_limit(call.cache)
     if limit <= skipped_length and not clean:
         return lambda *_: None
@@ -81,7 +82,20 @@ def prepare_rows(
     kernel = load(plan.shape.spec(plan.padded_heads, out.dtype, form), device)
     blocks = plan.shape.blocks_per_sm * partition.sms
     grid, threads = (blocks if clean else min(blocks, plan.most_blocks), 1, 1), plan.shape.threads
-    shared_bytes, (keys, scales) = plan.shared_bytes, _keys_and_scales(call)
+    shared_bytes, fill = plan.shared_bytes, prepare_params(call, out, plan.groups, first_row, clean, skipped_length)
+    return lambda call, q, view, out: kernel.launch(grid, threads, shared_bytes, fill(call, q, view, out))
+
+
+def prepare_params(
+    call: ScoringCall,
+    out: Tensor,
+    groups: shapes.Groups,
+    first_row: int = 0,
+    clean: bool = False,
+    skipped_length: int = 0,
+) -> Callable[[ScoringCall, Tensor, Values, Tensor], Values]:
+    """What fills `Params` from a `Scorer`'s arguments."""
+    (_, heads, dim), (rows, width), (keys, scales) = call.q.shape, out.shape, _keys_and_scales(call)
     fill = shapes.PARAMS.partial(
         weights_stride=call.weights.stride(0),
         out_stride=out.stride(0) * out.itemsize,
@@ -95,12 +109,12 @@ def prepare_rows(
         first_row=first_row,
         end_row=first_row + rows,
         skipped_length=skipped_length,
-        **plan.groups._asdict(),
+        **groups._asdict(),
     )
 
-    def score(call: ScoringCall, q: Tensor, view: Values, out: Tensor) -> None:
+    def params(call: ScoringCall, q: Tensor, view: Values, out: Tensor) -> Values:
         (keys, scales), (q_row_stride, q_head_stride, _) = _keys_and_scales(call), q.stride()
-        params = fill(
+        return fill(
             batch=view,
             q=q.data_ptr(),
             weights=call.weights.data_ptr(),
@@ -110,9 +124,8 @@ def prepare_rows(
             q_row_stride=q_row_stride,
             q_head_stride=q_head_stride,
         )
-        kernel.launch(grid, threads, shared_bytes, params)
 
-    return score
+    return params
 
 
 def _keys_and_scales(call: ScoringCall) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@
 //   `sync_copies`      every thread, with its part of the queries     every thread, before wgmma reads them
 //   1 + warpgroup      its threads, with a vote on ue8m0 scales       its threads, for each tile
 #include "sm90/logits/general_scheduler.cuh"
+#include "sm90/logits/scattered_keys.cuh"
 #include "sm90/logits/score.cuh"
 
 struct Shared {
@@ -51,50 +52,12 @@ INLINE Lookup look_up_next(const Params& params, Scheduler& scheduler, const Sch
   return lookup;
 }
 
-// Each lane has one key's offset. Eight lanes copy a key.
-INLINE void copy_in_chunks(const Params& params, i64 key_offset, u32 seen, const Stage& stage) {
-  const int lane = lane_index(), chunk = lane % 8;
-  const u32 wanted = chunk * 16 < params.dim ? seen >> lane / 8 : 0;
-  const u32 first = first_chunk(stage);
-#pragma unroll
-  for (int i = 0; i < LANE_CHUNKS; ++i) {
-    const u8* const key = params.keys + __shfl_sync(FULL_WARP, key_offset, 4 * i + lane / 8);
-    copy::async_prefix(later_chunk(first, i), key + chunk * 16, (wanted >> 4 * i & 1) * 16);
-  }
-}
-
-// The same for keys that are not aligned to 16 bytes, as in pages of one or two. The whole warp copies a key.
-INLINE void copy_in_words(const Params& params, i64 key_offset, u32 seen, const Stage& stage) {
-  const int byte = lane_index() * 4;
-  const u32 wanted = byte < params.dim ? seen : 0;
-#pragma unroll 1
-  for (int first = 0; first < WARP_KEYS; first += 8) {
-    const u32 place = shared_address(stage.keys) + first * ROW_BYTES + byte;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const u8* const word = params.keys + byte + __shfl_sync(FULL_WARP, key_offset, first + i);
-      copy::async_cached<4>((place ^ i * 16) + i * ROW_BYTES, word, wanted >> first >> i & 1);
-    }
-  }
-}
-
 INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared, int warp) {
-  const int lane = lane_index();
-  const Location at = lookup.location;
-  const bool is_seen = static_cast<u32>(at.page) < static_cast<u32>(params.batch.num_pages);
-  const u32 seen = __ballot_sync(FULL_WARP, is_seen);
-  if (lane == 0) {
+  const u32 seen = copy_scattered_keys(params, lookup.location, shared.stages[warp]);
+  if (lane_index() == 0) {
     shared.tiles[warp] = {lookup.row, lookup.rows, lookup.position, seen};
     shared.requests[warp] = lookup.request;
   }
-  if (seen) {
-    const i64 page = is_seen ? at.page : 0, key_offset = page * params.key_page_stride + at.offset * params.key_stride;
-    if constexpr (KEY_ALIGNMENT == 16) copy_in_chunks(params, key_offset, seen, shared.stages[warp]);
-    else copy_in_words(params, key_offset, seen, shared.stages[warp]);
-    const u8* const scale = params.scales + page * params.scale_page_stride + at.offset * params.scale_stride;
-    copy::async_cached<4>(&shared.stages[warp].scales[lane], scale, is_seen);
-  }
-  copy::commit();
 }
 
 INLINE void score_tiles(const Params& params, Shared& shared, int warp) {

@@ -59,6 +59,9 @@ class KeyForm(NamedTuple):
     alignment: int = 16
 
 
+KEY_FORMS = [KeyForm(element, alignment) for element in (Elements.FP32, Elements.UE8M0) for alignment in (16, 4)]
+
+
 def key_form(layout: Layout, alignment: int) -> KeyForm | None:
     """None if the kernels cannot read this format: they copy e4m3 values and one word of scales for each key."""
     scales = layout.scales
@@ -123,8 +126,7 @@ class Plan(NamedTuple):
 
 
 def variants() -> Iterator[KernelSpec]:
-    forms = [KeyForm(element, alignment) for element in (Elements.FP32, Elements.UE8M0) for alignment in (16, 4)]
-    for form, shape, heads in product(forms, (DECODE, GENERAL), PADDED_HEADS):
+    for form, shape, heads in product(KEY_FORMS, (DECODE, GENERAL), PADDED_HEADS):
         if shape is GENERAL or form.alignment == 16:
             yield from (shape.spec(heads, dtype, form) for dtype in (_OUTPUTS if form == KeyForm() else _OUTPUTS[:1]))
 
