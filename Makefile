@@ -1,7 +1,7 @@
 # Each target makes its own environment in $(VENV). `make test VENV=` uses $(PYTHON) as it is instead.
 PYTHON ?= python3
 VENV ?= .venv-dev
-# Arguments for pytest, such as ARGS="tests/ops -x".
+# Arguments for pytest, such as ARGS="tests/ops -x", or for `make publish`.
 ARGS ?=
 
 ifeq ($(VENV),)
@@ -17,7 +17,7 @@ PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist l
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
 CUDA_SOURCES = $(shell find sieveops -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-oldest-transformers lint format pins clean
+.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-oldest-transformers lint format pins publish clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -61,6 +61,10 @@ format: $(DEV)
 # Rewrites the pinned choices of backend, and the tables in docs/support.md, from the backends' predicates.
 pins: $(DEV)
 	PYTHONPATH=. "$(RUN)" tests/dispatch/test_pins.py
+
+# Stores the H100 results given in ARGS, if any, and generates the docs' figures from them: see docs/benchmarks.md.
+publish: $(DEV)
+	"$(RUN)" -m ci.publish $(ARGS)
 
 clean:
 	rm -rf .venv-dev .venv-ascend .venv-sglang build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache

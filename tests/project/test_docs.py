@@ -20,7 +20,15 @@ from sieveops.dispatch import backends
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in (ROOT / "docs").rglob("*.md"))]
 # The other pages' samples are fragments of an engine.
-RUNNABLE = ["README.md", "docs/ops.md", "docs/formats.md", "docs/backends.md", "docs/transformers.md"]
+RUNNABLE = [
+    "README.md",
+    "docs/concepts.md",
+    "docs/plugins.md",
+    "docs/ops.md",
+    "docs/formats.md",
+    "docs/backends.md",
+    "docs/transformers.md",
+]
 
 
 def read(page):
