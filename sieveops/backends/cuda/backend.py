@@ -25,7 +25,7 @@ class OpModule(Protocol):
         """A plain function, or a `Prepared` one."""
 
     def variants(self) -> Iterable[KernelSpec]:
-        """Every kernel that `run` may compile, for the compile gate."""
+        """Every kernel that `run` may compile, for the compile gate; of one that is compiled for each model, a few."""
 
 
 class CudaBackend(TableBackend):

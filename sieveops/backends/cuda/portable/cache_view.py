@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from sieveops._data.cache import PagedCache
-from sieveops._data.elements import Codec
+from sieveops._data.elements import Codec, Elements
 from sieveops._data.formats import find_format
-from sieveops.backends.cuda.codec import CHUNK, CODE_OF_NAME, ELEMENT
+from sieveops._data.layout import Layout
+from sieveops.backends.cuda.codec import CHUNK, CODE_OF_NAME, ELEMENT, constant
 from sieveops.backends.cuda.params import F32, I32, I64, POINTER, Struct, Values
 from sieveops.backends.cuda.portable.kernel import byte_stride
 from sieveops.dispatch import Combination
@@ -43,7 +44,7 @@ def prepare_cache_view(cache: PagedCache) -> Callable[[PagedCache], Values]:
         page_size=cache.page_size,
         num_slots=cache.num_slots,
         group=layout.group,
-        write_group=layout.write_group if layout.codec.computes_scales else 0,
+        write_group=_write_group(layout),
         rule=scale_rule(layout.codec),
     )
 
@@ -52,6 +53,20 @@ def prepare_cache_view(cache: PagedCache) -> Callable[[PagedCache], Values]:
         return fill(**{name: field(base=getattr(fields, name).data_ptr()) for name, field in present.items()})
 
     return view_of
+
+
+def layout_defines(layout: Layout) -> dict[str, int | str]:
+    """The part of a view that follows from the layout, as macros."""
+    defines: dict[str, int | str] = {"GROUP": layout.group, "WRITE_GROUP": _write_group(layout)}
+    for name in _FIELDS:
+        field = getattr(layout, name)
+        defines[f"{name.upper()}_TYPE"] = constant(field.element if field else Elements.FP32)
+        defines[f"{name.upper()}_COUNT"] = field.count if field else 0
+    return {**defines, "IS_POWER_OF_TWO": int(layout.codec.rule == "pow2")}
+
+
+def _write_group(layout: Layout) -> int:
+    return layout.write_group if layout.codec.computes_scales else 0
 
 
 def cache_objections(combination: Combination) -> list[str]:

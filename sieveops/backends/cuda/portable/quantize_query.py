@@ -3,13 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from sieveops._data.elements import MX_GROUP, QUERY_CODECS, Codecs
+import torch
+
+from sieveops._data.elements import E4M3, MX_GROUP, QUERY_CODECS, Codecs
 from sieveops._dispatch.prepared import Prepared
-from sieveops.backends.cuda.codec import CHUNK, CODE_OF_DTYPE, ELEMENT
+from sieveops.backends.cuda.codec import CHUNK, CODE_OF_DTYPE, ELEMENT, constant
 from sieveops.backends.cuda.params import F32, I32, I64, POINTER, Struct
 from sieveops.backends.cuda.portable.cache_view import SCALE_RULE, scale_rule
 from sieveops.backends.cuda.portable.kernel import PortableOp, byte_stride, launch_threads, portable_spec
-from sieveops.backends.cuda.portable.teams import Kernels, Steps, prepare_teams, width_objections
+from sieveops.backends.cuda.portable.teams import (
+    INDEX_STEPS,
+    Steps,
+    TeamKernel,
+    prepare_teams,
+    team_objections,
+)
 from sieveops.dispatch import Combination, QuantizeQueryCall
 
 _PLAIN = portable_spec(
@@ -34,18 +42,14 @@ _PLAIN = portable_spec(
         scale=F32,
     ),
 )
-_TRANSFORMING = Kernels.of(
+_TRANSFORMING = TeamKernel(
     "transform_and_quantize",
-    has_heads=True,
     rule=SCALE_RULE,
     mxfp4=SCALE_RULE,
     weights=POINTER,
     out=POINTER,
     out_weights=POINTER,
     weights_stride=I64,
-    weights_type=ELEMENT,
-    out_type=ELEMENT,
-    mxfp4_lanes=I32,
     scale=F32,
 )
 
@@ -55,8 +59,6 @@ def _quantize_query(call: QuantizeQueryCall) -> Callable[[QuantizeQueryCall], No
     fixed = {
         "rule": scale_rule(QUERY_CODECS[call.dtype]),
         "weights_stride": byte_stride(call.weights, 0),
-        "weights_type": CODE_OF_DTYPE[call.weights.dtype],
-        "out_type": CODE_OF_DTYPE[call.dtype],
         "scale": call.scale,
     }
     return (_prepare_transforming if call.features_in_use() else _prepare_plain)(call, fixed)
@@ -73,6 +75,8 @@ def _prepare_plain(call: QuantizeQueryCall, fixed: dict[str, Any]) -> Callable[[
         heads=heads,
         dim=dim,
         type=CODE_OF_DTYPE[call.q.dtype],
+        weights_type=CODE_OF_DTYPE[call.weights.dtype],
+        out_type=CODE_OF_DTYPE[call.dtype],
         lanes_shift=lanes_shift,
     )
 
@@ -85,8 +89,8 @@ def _prepare_plain(call: QuantizeQueryCall, fixed: dict[str, Any]) -> Callable[[
 
 
 def _prepare_transforming(call: QuantizeQueryCall, fixed: dict[str, Any]) -> Callable[[QuantizeQueryCall], None]:
-    fixed = {**fixed, "mxfp4": scale_rule(Codecs.MXFP4), "mxfp4_lanes": MX_GROUP // CHUNK if call.fp4 else 0}
-    launch = prepare_teams(_TRANSFORMING, call.q, Steps(None, call.rotary, call.hadamard), fixed)
+    steps, defines = Steps(None, call.rotary, call.hadamard), _defines(call.weights.dtype, call.dtype, call.fp4)
+    launch = prepare_teams(_TRANSFORMING, call.q, steps, {**fixed, "mxfp4": scale_rule(Codecs.MXFP4)}, defines)
 
     def run(call: QuantizeQueryCall) -> None:
         out, weights, out_weights = call.out.data_ptr(), call.weights.data_ptr(), call.out_weights.data_ptr()
@@ -95,10 +99,13 @@ def _prepare_transforming(call: QuantizeQueryCall, fixed: dict[str, Any]) -> Cal
     return run
 
 
+def _defines(weights: torch.dtype, out: torch.dtype, fp4: bool) -> dict[str, int | str]:
+    return {"WEIGHTS_TYPE": constant(weights), "OUT_TYPE": constant(out), "MXFP4_LANES": MX_GROUP // CHUNK * fp4}
+
+
 def _objections(combination: Combination) -> list[str]:
-    return width_objections(combination) if combination.features else []
+    return team_objections(combination) if combination.features else []
 
 
-QUANTIZE_QUERY = PortableOp(
-    _quantize_query, (_PLAIN, *_TRANSFORMING.specs), _objections, features=("rotary", "hadamard", "fp4")
-)
+_EXAMPLE = _TRANSFORMING.spec(INDEX_STEPS._replace(has_heads=True), **_defines(torch.float32, E4M3, fp4=True))
+QUANTIZE_QUERY = PortableOp(_quantize_query, (_PLAIN, _EXAMPLE), _objections, features=("rotary", "hadamard", "fp4"))

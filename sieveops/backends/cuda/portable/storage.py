@@ -4,13 +4,21 @@ from collections.abc import Callable
 
 import torch
 
+from sieveops._data.formats import FORMATS
 from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.codec import CHUNK, CODE_OF_DTYPE, ELEMENT
 from sieveops.backends.cuda.launch import address
 from sieveops.backends.cuda.params import I32, I64, POINTER, Struct
-from sieveops.backends.cuda.portable.cache_view import CACHE_VIEW, cache_objections, prepare_cache_view
+from sieveops.backends.cuda.portable.cache_view import CACHE_VIEW, cache_objections, layout_defines, prepare_cache_view
 from sieveops.backends.cuda.portable.kernel import PortableOp, byte_stride, launch_threads, portable_spec
-from sieveops.backends.cuda.portable.teams import Kernels, Steps, prepare_teams, width_objections
+from sieveops.backends.cuda.portable.teams import (
+    INDEX_STEPS,
+    ODD_STEPS,
+    Steps,
+    TeamKernel,
+    prepare_teams,
+    team_objections,
+)
 from sieveops.dispatch import Combination, GatherCall, StoreCall
 
 _STEPS = ("norm", "rotary", "hadamard")
@@ -32,7 +40,7 @@ _STORE = portable_spec(
         threads_per_row=I32,
     ),
 )
-_TRANSFORMING = Kernels.of("transform_and_store", has_heads=False, cache=CACHE_VIEW, slots=POINTER, slots_are_int64=I32)
+_TRANSFORMING = TeamKernel("transform_and_store", cache=CACHE_VIEW, slots=POINTER, slots_are_int64=I32)
 _GATHER = portable_spec(
     "gather",
     Struct(
@@ -81,7 +89,8 @@ def _prepare_plain_store(call: StoreCall) -> Callable[[StoreCall], None]:
 
 def _prepare_transforming_store(call: StoreCall, steps: Steps) -> Callable[[StoreCall], None]:
     fixed, view_of = {"slots_are_int64": call.slots.dtype == torch.int64}, prepare_cache_view(call.cache)
-    launch = prepare_teams(_TRANSFORMING, call.values, steps, fixed, back=call.rope, covered=call.cache.dim)
+    defines = layout_defines(call.cache.layout)
+    launch = prepare_teams(_TRANSFORMING, call.values, steps, fixed, defines, back=call.rope, covered=call.cache.dim)
 
     def run(call: StoreCall) -> None:
         cache, slots = view_of(call.cache), call.slots.data_ptr()
@@ -92,7 +101,7 @@ def _prepare_transforming_store(call: StoreCall, steps: Steps) -> Callable[[Stor
 
 def _store_objections(combination: Combination) -> list[str]:
     transforms = not combination.features.isdisjoint(_STEPS)
-    return cache_objections(combination) + (width_objections(combination) if transforms else [])
+    return cache_objections(combination) + (team_objections(combination) if transforms else [])
 
 
 @Prepared
@@ -114,5 +123,9 @@ def _gather(call: GatherCall) -> Callable[[GatherCall], None]:
     return run
 
 
-STORE = PortableOp(_store, (_STORE, *_TRANSFORMING.specs), _store_objections, features=("rope", *_STEPS))
+_EXAMPLES = tuple(
+    _TRANSFORMING.spec(geometry, **layout_defines(FORMATS[format].layout(dim)))
+    for geometry, format, dim in ((INDEX_STEPS, "fp4_index", 128), (ODD_STEPS, "int8_ascend_mla", 576))
+)
+STORE = PortableOp(_store, (_STORE, *_EXAMPLES), _store_objections, features=("rope", *_STEPS))
 GATHER = PortableOp(_gather, (_GATHER,), cache_objections)

@@ -8,10 +8,17 @@ from sieveops._data.transforms import Rotary
 from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.params import I64, POINTER
 from sieveops.backends.cuda.portable.kernel import PortableOp
-from sieveops.backends.cuda.portable.teams import Kernels, Steps, heads_strides, prepare_teams, width_objections
+from sieveops.backends.cuda.portable.teams import (
+    Geometry,
+    Steps,
+    TeamKernel,
+    heads_strides,
+    prepare_teams,
+    team_objections,
+)
 from sieveops.dispatch import TransformCall
 
-_KERNELS = Kernels.of("transform", has_heads=True, out=POINTER, row_stride=I64, head_stride=I64)
+_KERNEL = TeamKernel("transform", out=POINTER, row_stride=I64, head_stride=I64)
 
 
 @Prepared
@@ -20,7 +27,7 @@ def _transform(call: TransformCall) -> Callable[[TransformCall], None]:
 
     def prepare(x: Tensor, steps: Steps) -> Callable[..., None]:
         fixed = dict(zip(("row_stride", "head_stride"), strides, strict=True))
-        return prepare_teams(_KERNELS, x, steps, fixed, out_strides=strides)
+        return prepare_teams(_KERNEL, x, steps, fixed, {}, out_strides=strides)
 
     whole = in_place = prepare(x, Steps(call.norm, rotary, call.hadamard))
     skipped_bytes = 0
@@ -39,4 +46,5 @@ def _transform(call: TransformCall) -> Callable[[TransformCall], None]:
     return run
 
 
-TRANSFORM = PortableOp(_transform, _KERNELS.specs, width_objections, features=("norm", "rotary", "hadamard"))
+_EXAMPLE = _KERNEL.spec(Geometry(512, 512, has_heads=True, normed=512, offset=448, turned=64))  # DeepSeek V4's query
+TRANSFORM = PortableOp(_transform, (_EXAMPLE,), team_objections, features=("norm", "rotary", "hadamard"))

@@ -11,15 +11,24 @@ struct Params {
   int slots_are_int64;
 };
 
-extern "C" __global__ __launch_bounds__(LARGEST_TEAM) void transform_and_store(const __grid_constant__ Params params) {
-  static_assert(AT_ONCE == 1);
+// The same view, in which the compiler sees the layout.
+INLINE CacheView with_known_layout(CacheView cache) {
+  cache.values.type = VALUES_TYPE, cache.values.count = VALUES_COUNT;
+  cache.rope.type = ROPE_TYPE, cache.rope.count = ROPE_COUNT;
+  cache.scales.type = SCALES_TYPE, cache.scales.count = SCALES_COUNT;
+  cache.padding.type = PADDING_TYPE, cache.padding.count = PADDING_COUNT;
+  cache.group = GROUP, cache.write_group = WRITE_GROUP, cache.rule.is_power_of_two = IS_POWER_OF_TWO;
+  return cache;
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void transform_and_store(const __grid_constant__ Params params) {
   const Team team(params.vectors);
-  if constexpr (PREFETCHES)
-    memory::prefetch(static_cast<const int*>(params.slots) + (team.row << params.slots_are_int64));
-  Chunks chunks;
-  Destination destination;
-  load_transformed<true>(params.vectors, params.steps, team, chunks, [&] {
-    destination = load_destination(params.cache, params.slots, params.slots_are_int64, team.row);
-  });
-  write_chunk(params.cache, destination, team.column, chunks[0], team.has(0));
+  const CacheView cache = with_known_layout(params.cache);
+  memory::prefetch(static_cast<const int*>(params.slots) + (team.row << params.slots_are_int64));
+  for_each_transformed(
+      params.vectors, params.steps, team,
+      [&](int) { return load_destination(cache, params.slots, params.slots_are_int64, team.row); },
+      [&](int head, const Floats& chunk, Destination to) {
+        write_chunk(cache, to, team.column, chunk, team.has(head));
+      });
 }

@@ -8,10 +8,14 @@ struct Destination {
   float fixed_scale;
 };
 
-INLINE Destination load_destination(const CacheView& cache, const void* slots, bool are_int64, i64 row) {
+INLINE Destination load_destination(const CacheView& cache, const void* slots, int are_int64, i64 row) {
   const bool has_fixed_scale = cache.scales.count && !cache.write_group;
   return {load_index(slots, are_int64, row),
           has_fixed_scale ? *reinterpret_cast<const float*>(cache.scales.base) : 1.0f};
+}
+
+INLINE void write_field(const FieldView& field, uint2 place, int first, const Floats& floats) {
+  store_chunk(field.of(place), field.type, first, field.count, codec::encode(floats, field.type));
 }
 
 // Whole warps call it, as the lanes under one scale find it by shuffles. Lanes past the row's end write nothing.
@@ -23,14 +27,15 @@ INLINE void write_chunk(const CacheView& cache, Destination destination, int col
   if (!is_live || !cache.holds(destination.slot) || column >= cache.values.count + cache.rope.count) return;
 
   const uint2 place = cache.place_of(destination.slot);
-  const bool is_value = column < cache.values.count;
-  if (is_value && cache.scales.count) divide(floats, scale, cache.rule.is_power_of_two);
-  const FieldView& field = is_value ? cache.values : cache.rope;
-  const int first = is_value ? column : column - cache.values.count;
-  store_chunk(field.of(place), field.type, first, field.count, codec::encode(floats, field.type));
-  if (is_value && cache.write_group && column % cache.group == 0) {
-    const u32 bits = codec::encode_element(scale, cache.scales.type);
-    store_element(cache.scales.of(place), cache.scales.type, column / cache.group, bits);
+  if (column < cache.values.count) {
+    if (cache.scales.count) divide(floats, scale, cache.rule.is_power_of_two);
+    write_field(cache.values, place, column, floats);
+    if (cache.write_group && column % cache.group == 0) {
+      const u32 bits = codec::encode_element(scale, cache.scales.type);
+      store_element(cache.scales.of(place), cache.scales.type, column / cache.group, bits);
+    }
+  } else {
+    write_field(cache.rope, place, column - cache.values.count, floats);
   }
   if (column / CHUNK < cache.padding.count) cache.padding.of(place)[column / CHUNK] = 0;
 }

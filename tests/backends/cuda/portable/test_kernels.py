@@ -75,6 +75,35 @@ def test_store_zeroes_a_missing_rope_and_skips_slots_that_would_wrap():
     assert (records != 0x21).any(1).nonzero().flatten().tolist() == [2]
 
 
+@pytest.mark.parametrize(("width", "interleaved"), [(128, False), (512, True)])
+def test_a_transformed_rows_bits_depend_neither_on_its_alignment_nor_on_the_batch(width, interleaved):
+    x, positions = noise(1100, 37, width, dtype=torch.bfloat16), ints(0, 9, 1100)
+    weight, table = torch.randn(2, 9, width, device="cuda")
+
+    def transform(x, positions):
+        rotary = so.Rotary(table[:, :64], positions, interleaved=interleaved)
+        return so.transform(x, norm=so.Norm(*weight[:2], center=True), rotary=rotary, hadamard=True, backend="cuda")
+
+    shifted = torch.nn.functional.pad(x[-3:], (1, 0))[..., 1:]
+    compare.same_bits(transform(shifted, positions[-3:]), transform(x, positions)[-3:])
+
+
+def test_a_rotation_follows_positions_that_the_kernel_before_it_writes():
+    """The kernel reads a position early, and so may see the one that was there before."""
+    x, table = torch.randn(64, 16, 64, device="cuda").bfloat16(), torch.randn(5000, 64, device="cuda")
+    positions, lengths = ints(0, 1, 64, 1), ints(1, 5000, 50, 64)
+    rotary, results = so.Rotary(table, positions[:, 0]), []
+    so.window_indices(lengths[0], 1, out=positions, backend="cuda")
+    so.transform(x, rotary=rotary, backend="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for each in lengths:
+            so.window_indices(each, 1, out=positions, backend="cuda")
+            results.append(so.transform(x, rotary=rotary, backend="cuda"))
+    graph.replay()
+    for each, result in zip(lengths, results, strict=True):
+        compare.verify(so.transform, result, x, rotary=so.Rotary(table, each - 1))
+
+
 @pytest.mark.parametrize("out_dtype", [E4M3, torch.int8])
 @pytest.mark.parametrize("dim", [1, 24, 128, 259, 1024])
 @pytest.mark.parametrize(("dtype", "shift"), [(torch.bfloat16, 0), (torch.float16, 1), (torch.float32, 0)])
