@@ -20,8 +20,8 @@ _WIDEST_TRANSFORMED = 16384  # one program holds such a row whole
 _OPS = {
     "store": ("small.storage", "rope", *_STEPS),
     "gather": ("small.storage",),
-    "quantize_query": ("small.storage", "rotary", "hadamard", "fp4"),
-    "transform": ("small.transforms", *_STEPS),
+    "quantize_query": ("small.quantize_query", "rotary", "hadamard", "fp4"),
+    "transform": ("small.transform", *_STEPS),
     "indexer_logits": ("logits.run", "out_dtype"),
     "topk": ("topk.run", "lengths", "column_starts", "return_scores"),
     "indexer_topk": ("indexer_topk", "return_scores"),

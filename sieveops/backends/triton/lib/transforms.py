@@ -8,11 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sieveops._data.transforms import Norm, Rotary
-from sieveops.backends.triton.lib.language import widen
+from sieveops.backends.triton.lib.language import ceil_div, widen
 from sieveops.backends.triton.lib.launch import Long
-from sieveops.backends.triton.lib.tensor_view import as_words, load_indices, row_of, strided
+from sieveops.backends.triton.lib.tensor_view import aligned, as_words, is_aligned, load_indices, row_of, strided
 
-_TILE_ELEMENTS = 2048
+# This gives a head of 128 more threads than columns. With fewer, Triton lays the whole tile out like the table's row,
+# with one vector spread over all warps, and the Hadamard transform takes ten times as long.
+_TILE_ELEMENTS = 4096
 _MOST_VECTORS = 32
 _ELEMENTS_A_WARP = 512
 _MOST_WARPS = 16
@@ -53,9 +55,10 @@ class Tile(NamedTuple):
     warps: int
 
 
-def tile_for(width: int) -> Tile:
+def tile_for(width: int, has_heads: bool) -> Tile:
+    """Heads share their row's program. Rows that have none get one each, which keeps a decode step short."""
     columns = max(triton.next_power_of_2(width), 2)
-    vectors = min(max(_TILE_ELEMENTS // columns, 1), _MOST_VECTORS)
+    vectors = min(max(_TILE_ELEMENTS // columns, 1), _MOST_VECTORS) if has_heads else 1
     return Tile(vectors, columns, min(max(vectors * columns // _ELEMENTS_A_WARP, 1), _MOST_WARPS))
 
 
@@ -83,6 +86,19 @@ def view_steps(x: Tensor, norm: Norm | None, rotary: Rotary | None) -> StepsView
     sine_sign = -1.0 if rotary is not None and rotary.inverse else 1.0
     factors = (x if each is None else each for each in (weight, bias))
     return StepsView(*factors, eps, strided(table), positions, Long(len(table) - 1), sine_sign)  # type: ignore[call-arg]
+
+
+def view_both(x: Tensor, out: Tensor) -> tuple[Any, Any]:
+    view = aligned if is_aligned(x) and is_aligned(out) else strided
+    return view(x), view(out)
+
+
+@triton.jit
+def heads_of_program(num_heads: tl.tensor, VECTORS: tl.constexpr) -> tl.tuple:
+    """Its row as `[1, 1]`, and its heads as `[VECTORS, 1]`."""
+    head_blocks = ceil_div(num_heads, VECTORS)
+    row = tl.zeros((1, 1), tl.int32) + tl.program_id(0) // head_blocks
+    return row, tl.program_id(0) % head_blocks * VECTORS + tl.arange(0, VECTORS)[:, None]
 
 
 @triton.jit

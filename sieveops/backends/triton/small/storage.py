@@ -1,13 +1,12 @@
-"""`store`, `gather` and `quantize_query`.
+"""`store` and `gather`.
 
-A program converts a block of columns of a few rows, or their whole width if they are transformed first. All three are
+A program converts a block of columns of a few rows, or their whole width if they are transformed first. Both are
 bound by memory, or at decode sizes by the launch.
 """
 
 import triton
 import triton.language as tl
 
-from sieveops._data.elements import QUERY_CODECS
 from sieveops.backends.triton.lib.batch_view import Paging, Tokens, tokens_at
 from sieveops.backends.triton.lib.cache_view import (
     CacheView,
@@ -17,26 +16,21 @@ from sieveops.backends.triton.lib.cache_view import (
     store_stored,
     view_cache,
 )
-from sieveops.backends.triton.lib.codec import FP32, decode, encode, pack, quantize, scale_for
+from sieveops.backends.triton.lib.codec import decode, encode, pack, quantize, scale_for
 from sieveops.backends.triton.lib.language import INTERPRETED, ceil_div, only_if, span, store_float, widen
 from sieveops.backends.triton.lib.launch import Device, Launch, Long
-from sieveops.backends.triton.lib.shapes import VECTOR_ALIGNMENT
 from sieveops.backends.triton.lib.tensor_view import (
     Strided,
-    aligned,
     as_words,
-    is_aligned,
     load_indices,
     row_of,
     strided,
     vectors_at,
 )
 from sieveops.backends.triton.lib.transforms import StepsView, Tile, apply_steps, steps_of, tile_for, view_steps
-from sieveops.backends.triton.small.transforms import transform_and_quantize
-from sieveops.dispatch import GatherCall, QuantizeQueryCall, StoreCall
+from sieveops.dispatch import GatherCall, StoreCall
 
 _ROWS = tl.constexpr(256 if INTERPRETED else 8)
-_HEADS = tl.constexpr(16)
 _COLUMNS = tl.constexpr(128)
 _MAX_GRID_Y = 65535
 
@@ -47,7 +41,10 @@ def store(call: StoreCall, device: Device) -> None:
     rope, width = (values, split) if call.rope is None else (call.rope, split + call.rope.shape[1])
     tile, steps = Tile(_ROWS.value, _COLUMNS.value, warps=4), None
     if call.norm or call.rotary or call.hadamard:
-        tile, steps = tile_for(cache.dim), steps_of(width, call.norm, call.rotary, call.hadamard)
+        # Its loads are not vectorised, so a row wants many threads. The interpreter wants few programs.
+        columns = tile_for(cache.dim, has_heads=False).columns
+        tile = Tile(16 if INTERPRETED else 1, columns, warps=min(triton.cdiv(columns, _COLUMNS.value), 16))
+        steps = steps_of(width, call.norm, call.rotary, call.hadamard)
     padding = cache.fields.values if cache.fields.padding is None else cache.fields.padding
     target = (view_cache(cache), strided(padding), cache.dim, as_words(call.slots), Long(count))
     source = (strided(values), strided(rope), split, width, view_steps(values, call.norm, call.rotary))
@@ -62,18 +59,6 @@ def gather(call: GatherCall, device: Device) -> None:
     grid = (triton.cdiv(count, _ROWS.value), min(triton.cdiv(dim, _COLUMNS.value), _MAX_GRID_Y))
     arguments = (view_cache(call.cache), dim, as_words(call.slots), Long(count), strided(call.out))
     device.run(Launch(_gather_kernel, grid, arguments, (format_of(call.cache, device.chip),)))
-
-
-def quantize_query(call: QuantizeQueryCall, device: Device) -> None:
-    if call.rotary or call.hadamard or call.fp4:
-        transform_and_quantize(call, device)
-        return
-    rows, heads, dim = call.q.shape
-    vectorized = dim % VECTOR_ALIGNMENT == 0 and is_aligned(call.q) and is_aligned(call.out)
-    view, unit = (aligned, VECTOR_ALIGNMENT) if vectorized else (strided, 1)
-    tensors = (view(call.q), strided(call.weights), view(call.out), strided(call.out_weights))
-    grid = (rows * triton.cdiv(heads, _HEADS.value),)
-    device.run(Launch(_quantize_kernel, grid, (*tensors, call.scale, heads, dim), (QUERY_CODECS[call.dtype], unit)))
 
 
 @triton.jit
@@ -176,37 +161,3 @@ def _gather_kernel(
         x = load_rows(cache, tokens, block * _COLUMNS, dim, _COLUMNS, FORMAT)
         columns = (block * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
         store_float(out.base + rows[:, None] * out.outer + columns, x, (rows < count)[:, None] & (columns < dim))
-
-
-@triton.jit
-def _quantize_kernel(
-    q: Strided,
-    weights: Strided,
-    out: Strided,
-    out_weights: Strided,
-    scale: tl.tensor,
-    num_heads: tl.tensor,
-    dim: tl.tensor,
-    CODEC: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> None:
-    """The first block of columns, which is all that models have, stays in registers between the two passes."""
-    head_blocks = ceil_div(num_heads, _HEADS)
-    row, heads = tl.program_id(0) // head_blocks, tl.program_id(0) % head_blocks * _HEADS + tl.arange(0, _HEADS)
-    live, columns = heads < num_heads, tl.arange(0, _COLUMNS)[None, :]
-    dim = dim // UNIT * UNIT  # shows that the masks cut no vector
-    sources, targets = vectors_at(q, row, heads)[:, None] + columns, vectors_at(out, row, heads)[:, None] + columns
-    weight = widen(tl.load(row_of(weights, row) + heads, live))
-    first = widen(tl.load(sources, live[:, None] & (columns < dim), other=0))
-    magnitudes = tl.abs(first)
-    for start in span(_COLUMNS, dim, _COLUMNS):
-        x = widen(tl.load(sources + start, live[:, None] & (columns < dim - start), other=0))
-        magnitudes = tl.maximum(magnitudes, tl.abs(x))
-    scales = scale_for(tl.max(magnitudes, 1), CODEC, FP32)
-    tl.store(targets, quantize(first, scales[:, None], CODEC), live[:, None] & (columns < dim))
-    for start in span(_COLUMNS, dim, _COLUMNS):
-        mask = live[:, None] & (columns < dim - start)
-        tl.store(
-            targets + start, quantize(widen(tl.load(sources + start, mask, other=0)), scales[:, None], CODEC), mask
-        )
-    tl.store(row_of(out_weights, row) + heads, (weight * scale) * scales, live)
