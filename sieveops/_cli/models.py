@@ -13,6 +13,7 @@ from sieveops._models import PUBLISHED, Model
 from sieveops._preferred import preferred_on
 
 _MLA_FORMATS = {(512, 64): "fp8_ds_mla", (512, 0): "fp8_ds_mla_nope"}
+_INDEX_PAIRS = {"deepseek_v32": "halves", "axk2": "halves", "deepseek_v4": "last", "hy_v4": "last"}
 _V4_FORMATS = {(448, 64): "fp8_ds_v4"}
 
 
@@ -99,6 +100,7 @@ def _from_config(fields: _Fields) -> Model:
         "top_blocks": fields.count("candidate_topk_blocks", least=0, default=0),
     }
     model_type = str(fields.get("model_type"))
+    shared["index_pairs"] = next((each for name, each in _INDEX_PAIRS.items() if model_type.startswith(name)), "first")
     if model_type.startswith("deepseek_v4"):
         latent = fields.count("head_dim", least=rope + 1) - rope
         return Model(

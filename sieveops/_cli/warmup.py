@@ -1,7 +1,7 @@
 """Compiles a model's kernels ahead of serving.
 
-Our CUDA kernels can be listed, so all are compiled, whichever a batch's shape may select. Triton's and the vendors'
-are compiled by running each op once in every kind of batch.
+The CUDA kernels among which a batch's shape selects can be listed, so all are compiled. The others, Triton's and the
+vendors' are compiled by running each op once in every kind of batch.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from tqdm import tqdm
 import sieveops as so
 from sieveops._cli.arguments import add_device, device_name, find_device, positive
 from sieveops._cli.models import add_model, find_model, heads_of_a_rank, usual_formats
+from sieveops._cli.warmup_steps import StepCalls
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import probe
 from sieveops._models import Model
@@ -91,6 +92,8 @@ class _Layer:
         self._head_counts = [heads_of_a_rank(model, args.model, size) for size in sizes]
         latent, index = (args.dtype if each == "bf16" else each for each in usual_formats(model, probe(device)))
         self._cache = self._zeros(args.format or latent, model.dim, args.page_size)
+        is_v41 = self._cache.format == "fp8_ds_v41"
+        self._extra_cache = self._zeros("fp4_ds_v41", model.dim, args.page_size) if is_v41 else self._cache
         self._index_cache = self._zeros(args.index_format or index, model.index_dim, args.page_size)
 
     def _zeros(self, format: str, dim: int, page_size: int) -> so.PagedCache:
@@ -107,6 +110,10 @@ class _Layer:
         rows, table = requests * rows_each, self._ints(requests, -(-context // self._cache.page_size))
         bounds = torch.arange(0, rows + 1, rows_each, dtype=torch.int32, device=self._device) if ragged else None
         yield from self._storing(rows)
+        if rows == 1:
+            steps = StepCalls(self._model, self._dtype, self._device)
+            yield from steps.of_attention(self._cache, self._extra_cache)
+            yield from steps.of_indexer(self._index_cache)
         if rows == 1 and (self._model.pool_size > 1 or self._model.window):
             yield from self._pooling(rows)
         yield from self._prefilling(rows, context)
@@ -189,7 +196,7 @@ class _Layer:
         if model.sink:
             extras["sink"] = self._floats(heads, dtype=torch.float32)
         if model.window:
-            extras |= {"extra_cache": self._cache, "extra_indices": indices, "extra_batch": batch}
+            extras |= {"extra_cache": self._extra_cache, "extra_indices": indices, "extra_batch": batch}
             indices = self._ints(rows, model.window)
         attend: Callable[..., partial[Any]] = partial(
             partial, so.sparse_attention, cache=self._cache, indices=indices, scale=1.0, **extras

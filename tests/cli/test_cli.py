@@ -10,6 +10,8 @@ from sieveops._data.formats import FORMATS
 from sieveops._models import MODELS
 from sieveops._ops.catalog import OPS
 from sieveops.backends.cuda import jit
+from sieveops.bench.case import Case
+from sieveops.bench.layer import make_layers
 from sieveops.dispatch import Support, backends
 
 
@@ -87,6 +89,19 @@ def test_warmup_reaches_every_class_of_batch_at_the_models_shapes(cli, add_backe
     }
     assert {each.rows for each in attention} == {"few", "some", "many"}
     assert {(each.heads, each.k) for each in asked if each.op == "indexer_topk"} == {(shape.index_heads, shape.k)}
+    fused = {(each.op, each.dim) for each in asked if each.features & {"norm", "hadamard"}}
+    assert {("store", shape.dim), ("store", 128), ("quantize_query", 128), ("transform", 1536)} <= fused
+
+
+def test_warmup_pairs_deepseek_v41s_own_formats(cli, add_backend):
+    asked, idle = [], {op: lambda *_: None for op in OPS}
+    answer = {"supports_combination": lambda _, each: asked.append(each) or Support.yes(9)}
+    add_backend("spy", ops=(), elements=backends()["torch"].elements, **answer, **idle)
+    cli("warmup --model deepseek-v4.1 --tp 8 --format fp8_ds_v41 --index-format fp4_index --device cpu")
+    assert {(each.format, each.extra_cache.format) for each in asked if each.extra_cache} == {
+        ("fp8_ds_v41", "fp4_ds_v41")
+    }
+    assert any({"fp4", "rotary"} <= each.features for each in asked)
 
 
 @pytest.mark.gpu
@@ -95,6 +110,9 @@ def test_nothing_is_compiled_after_warmup(cli, monkeypatch):
     assert "calls on cuda_sm90" in cli("warmup --model deepseek-v3.2 --tp 1 8")
     monkeypatch.setattr(jit, "compile_kernel", lambda spec, chip: pytest.fail(f"warmup left out {spec}"))
     cache, keys = (so.PagedCache.zeros(format, 99, 64, device="cuda") for format in ("fp8_ds_mla", "fp8_index"))
+    for rows in (3, 700):
+        for layer in make_layers(Case("layer", rows, heads=16), 1, torch.device("cuda")):
+            layer.run(None)
     for requests, rows_each, pages, heads in product((1, 3, 17, 70), (1, 2, 5, 33), (1, 77, 2500), (16, 128)):
         rows, table = requests * rows_each, torch.randint(99, (requests, pages), dtype=torch.int32, device="cuda")
         batch, q = so.Batch.causal(table[:, 0] * 50, table), torch.randn(rows, 128, 576, device="cuda").bfloat16()
