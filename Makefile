@@ -17,7 +17,7 @@ PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist l
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
 CUDA_SOURCES = $(shell find sieveops -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-oldest-transformers lint format pins publish clean
+.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-nemo test-oldest-transformers lint format pins publish clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -28,7 +28,7 @@ test: $(DEV)
 test-chips: $(DEV)
 	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
 
-test-full: $(DEV) test-engines test-nvrtc test-install test-oldest-transformers
+test-full: $(DEV) test-engines test-nvrtc test-install test-nemo test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
 	PYTHON="$(PYTHON)" ci/ascend --full
 
@@ -44,6 +44,9 @@ test-engines: $(DEV)
 
 test-install: $(DEV)
 	ci/test-install "$(RUN)"
+
+test-nemo: $(DEV)
+	ci/test-nemo "$(RUN)"
 
 test-oldest-transformers: $(DEV)
 	ci/test-oldest-transformers "$(RUN)"
