@@ -1,4 +1,4 @@
-"""`sparse_attention` on Hopper: one or two launches, which read the caches in place and need no scratch."""
+"""`sparse_attention` on Hopper: one or two launches that read the caches in place, or a prefill route."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,9 +14,9 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Fill
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
-from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
+from sieveops.backends.cuda.sm90.attention import few_heads, many_heads, prefill
 from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM
-from sieveops.backends.cuda.sm90.attention.plan import HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
+from sieveops.backends.cuda.sm90.attention.plan import GROUPS, HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
 
@@ -58,7 +58,7 @@ def objections(combination: Combination) -> list[str]:
 
 def variants() -> Iterator[KernelSpec]:
     layouts = dict.fromkeys(KEY_LAYOUTS.values())
-    return (spec for keys in layouts for design in (few_heads, many_heads) for spec in design.variants(keys))
+    return (spec for keys in layouts for design in (few_heads, many_heads, prefill) for spec in design.variants(keys))
 
 
 @prepared_by_partition
@@ -75,21 +75,25 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
     fill_sources = [_prepare_source(source, rows) for source in call.sources]
     columns = sum(map(_most_keys, call.sources))
     shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, partition)
+    parts = schedule(shape, call.batch_invariant)
+    route = prefill.prepare(call, shape._replace(rows=len(parts[0][0])), parts[0][1])
+    scalars = {"scale_log2": call.scale * _LOG2_E, "heads": heads}
     launches = [
         (
             load(plan.spec, partition.device),
             plan,
             PARAMS.partial(
-                scale_log2=call.scale * _LOG2_E,
+                **scalars,
                 num_sources=len(fill_sources),
-                heads=heads,
                 head_groups=plan.head_groups,
                 splits=plan.splits,
                 first_task=part.start * plan.head_groups,
                 end_task=part.stop * plan.head_groups,
+                list=0,
+                groups=GROUPS.zeros,
             ),
         )
-        for part, plan in schedule(shape, call.batch_invariant)
+        for part, plan in (parts[1:] if route else parts)
     ]
 
     def launch(call: SparseAttentionCall) -> None:
@@ -99,6 +103,10 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
             return _run_on_copies(call)
         # `call.sources` would add a microsecond to each call.
         sources = fill_sources[0](call.cache, call.indices, call.counts, call.batch)
+        if route:
+            statistics = {"sink": address(call.sink), "lse": address(call.out_lse), "max": address(call.out_max)}
+            tensors = {"q": fill_q(data=q), "q_tail": fill_tail(data=tail), "out": fill_out(data=out), **statistics}
+            route(call, sources, scalars | tensors)
         if call.extra_cache is None:
             sources += _NO_SOURCE
         else:

@@ -23,6 +23,7 @@ KEY_SOURCE = Struct(
     width=I64,
 )
 HEAD_ROWS = Struct("HeadRows", data=POINTER, row_stride=I64, head_stride=I64)
+GROUPS = Struct("Groups", masks=POINTER, given_up=POINTER, direct_list=POINTER, mask_words=I32, head_shift=I32)
 PARAMS = Struct(
     "Params",
     sources=Array(KEY_SOURCE, 2),
@@ -39,6 +40,8 @@ PARAMS = Struct(
     splits=I32,
     first_task=U32,
     end_task=U32,
+    list=POINTER,
+    groups=GROUPS,
 )
 
 
@@ -67,6 +70,11 @@ class Plan(NamedTuple):
 def kernel_spec(design: str, keys: KeyLayout, shared_bytes: int, opcode: str) -> KernelSpec:
     defines = (*keys.defines, ("SHARED_BYTES", shared_bytes))
     return KernelSpec(f"sm90/attention/{design}/kernel.cu", f"attention_{design}", PARAMS, defines, (opcode,))
+
+
+def with_tasks(spec: KernelSpec, tasks: str) -> KernelSpec:
+    """The variant for one of problem.cuh's `Tasks`."""
+    return spec._replace(defines=(*spec.defines, ("TASKS", tasks)))
 
 
 @cache

@@ -9,7 +9,6 @@
 //   SCALE_ELEMENT         of the scales, each of which covers SCALE_DIM dimensions
 //   SCALE_SECTION_BYTES   a token's scales after all the records of its page; if 0, they follow its e4m3 values
 #pragma once
-#include "include/batch.cuh"
 #include "include/block.cuh"
 #include "include/cluster.cuh"
 #include "include/codec.cuh"
@@ -17,6 +16,17 @@
 #include "include/matrix.cuh"
 #include "include/memory.cuh"
 #include "include/registers.cuh"
+#include "sm90/attention/key_source.cuh"
+#include "sm90/attention/prefill/groups.cuh"
+#include "sm90/attention/row_list.cuh"
+
+// A launch takes a range of rows, or what an earlier kernel has listed: rows, or groups that share a gather.
+enum class Tasks { range_of_rows, listed_rows, listed_groups };
+#ifndef TASKS
+#define TASKS range_of_rows
+#endif
+constexpr bool LISTED = Tasks::TASKS != Tasks::range_of_rows;
+constexpr bool GROUPED = Tasks::TASKS == Tasks::listed_groups;
 
 constexpr int VALUE_DIM = 512;
 constexpr int TAIL_DIM = 64;  // a query's last dimensions, which may lie in a tensor of their own
@@ -25,20 +35,19 @@ constexpr bool QUANTIZED = FP8_DIM > 0;
 constexpr bool SCALES_APART = SCALE_SECTION_BYTES > 0;
 constexpr int RECORD_BYTES = PLAIN_OFFSET + 2 * (KEY_DIM - FP8_DIM);
 
-struct KeySource {
-  BatchView batch;
-  const u8* records;
-  const int* indices;  // null for all that the row sees
-  const int* counts;
-  i64 page_stride, token_stride, index_stride;
-  i64 width;  // of the indices
-};
-
 struct HeadRows {
   u16* data;
   i64 row_stride, head_stride;
 
   INLINE u16* at(int row, int head) const { return data + row * row_stride + head * head_stride; }
+};
+
+struct Groups {
+  const u32* masks;
+  int* given_up;     // a flag for each group
+  int* direct_list;  // which takes the rows of those that are
+  int mask_words;    // of each group
+  int head_shift;    // log2 of a row's padded heads
 };
 
 struct Params {
@@ -49,7 +58,9 @@ struct Params {
   float* max;
   float scale_log2;  // the softmax scale times log2(e): scores are kept in base 2
   int num_sources, heads, head_groups, splits;
-  u32 first_task, end_task;  // this launch's
+  u32 first_task, end_task;  // of a range. A list of rows has at most `end_task`
+  const int* list;
+  Groups groups;
 };
 
 using mbarrier::PipelineState;
@@ -59,40 +70,32 @@ struct Task {
   int row, first_head, split;
 };
 
+// A listed launch may ask these only once its inputs are written.
+INLINE bool is_task(const Params& params, u32 task_id) {
+  return task_id < (LISTED ? list_length(params.list) * params.head_groups : params.end_task);
+}
+
+INLINE int row_at(const Params& params, u32 index) {
+  return !LISTED ? index : index < list_length(params.list) ? list_entry(params.list, index) : 0;
+}
+
+struct RowHead {
+  int row, head;
+};
+
+// What a head of a task stands for. The row of a group's task is the group's number.
+INLINE RowHead row_and_head(const Params& params, int row, int head) {
+  if (!GROUPED) return {row, head};
+  const int shift = params.groups.head_shift;
+  return {row * (GROUP_HEADS >> shift) + (head >> shift), head & ((1 << shift) - 1)};
+}
+
 // Heads past the last one repeat it; their results are dropped.
-INLINE const u16* query_at(const Params& params, int row, int head, int dim) {
+INLINE const u16* query_at(const Params& params, int task_row, int task_head, int dim) {
+  auto [row, head] = row_and_head(params, task_row, task_head);
   head = min(head, params.heads - 1);
   constexpr int TAIL = KEY_DIM - TAIL_DIM;
   return dim < TAIL ? params.q.at(row, head) + dim : params.q_tail.at(row, head) + (dim - TAIL);
-}
-
-// How many of a row's columns may name a key.
-INLINE u32 usable_columns(const KeySource& source, int length, int count) {
-  const int columns = max(min(static_cast<int>(source.width), count), 0);
-  return source.indices && length ? columns : min(columns, length);
-}
-
-INLINE u32 columns_of(const KeySource& source, const RowView& view, int row) {
-  return usable_columns(source, view.length, source.counts ? source.counts[row] : static_cast<int>(source.width));
-}
-
-INLINE int position_in_column(const KeySource& source, int row, u32 column, u32 columns) {
-  if (column >= columns) return -1;
-  return source.indices ? source.indices[row * source.index_stride + column] : static_cast<int>(column);
-}
-
-// One past the last of a thread's columns that names a position under `length`, or 0. A group of THREADS threads covers
-// the THREADS * BATCH columns before `end`, with all their loads in flight at once.
-template <int THREADS, int BATCH>
-INLINE u32 last_used_column(const int* indices, u32 end, int thread, int length) {
-  const int last = end - 1 - thread;
-  u32 positions[BATCH], used = 0;
-#pragma unroll
-  for (int i = 0; i < BATCH; ++i) positions[i] = last >= i * THREADS ? indices[last - i * THREADS] : -1;
-#pragma unroll
-  for (int i = BATCH - 1; i >= 0; --i)
-    if (positions[i] < length) used = last - i * THREADS + 1;
-  return used;
 }
 
 // The second cache is dealt from the last block backwards, to even out the remainders.
@@ -103,11 +106,6 @@ INLINE u32 first_tile_of(const Params& params, const Task& task, int source) {
 template <int KEYS>
 INLINE int tiles_of(const Params& params, const Task& task, int source, u32 columns) {
   return (ceil_div<u32>(columns, KEYS) + params.splits - 1 - first_tile_of(params, task, source)) / params.splits;
-}
-
-// Null for a key that the row does not see.
-INLINE const u8* record_at(const KeySource& source, Location at) {
-  return at.page < 0 ? nullptr : source.records + at.page * source.page_stride + at.offset * source.token_stride;
 }
 
 // The distance from a record to its scales, where those lie apart.

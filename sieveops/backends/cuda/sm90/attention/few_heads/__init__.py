@@ -10,11 +10,16 @@ _HEADS = 16
 _TILE = 32
 _THREADS = 512
 _SHARED_BYTES = 227 << 10
-_TILE_MICROSECONDS = 0.6
+_TILE_MICROSECONDS, _TASK_MICROSECONDS = 0.6, 0.5
 
 
 def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     yield _spec(keys)
+
+
+def time_model(keys: KeyLayout) -> tuple[float, float]:
+    """The microseconds of an unsplit task: a fixed part, and one for each key."""
+    return _TASK_MICROSECONDS, _TILE_MICROSECONDS / _TILE
 
 
 def plans(shape: Shape) -> Iterator[Plan]:
@@ -25,7 +30,7 @@ def plans(shape: Shape) -> Iterator[Plan]:
             tiles = -(-shape.columns // (_TILE * splits))
             waves, work = -(-clusters // resident), tiles * _TILE_MICROSECONDS
             # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.
-            time = 4.0 + waves * (work + 0.5) if splits == 1 else waves * (work + 5.5)
+            time = 4.0 + waves * (work + _TASK_MICROSECONDS) if splits == 1 else waves * (work + 5.5)
             blocks = min(clusters, resident) if splits == 1 else clusters * splits
             yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits)
 

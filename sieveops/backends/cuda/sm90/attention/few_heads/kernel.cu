@@ -56,14 +56,14 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
   QueryChunks(params, scheduler.task(params)).prefetch();
   wait_for_inputs();
   allow_next_kernel();
-  for (; scheduler.has_task(params); scheduler.advance()) {
+  for (; scheduler.has_task(params); scheduler.advance(params)) {
     const Task task = scheduler.task(params);
     QueryChunks chunks(params, task);
     chunks.fetch();
     const int tiles = count_tiles(params, task, shared);
     chunks.store(shared);
     Scheduler next = scheduler;
-    next.advance();
+    next.advance(params);
     if (next.has_task(params)) QueryChunks(params, next.task(params)).prefetch();
     block::sync(SCORE_BARRIER, SCORE_WARPS * 32);
     Query query;
@@ -78,7 +78,7 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
 INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
   PipelineState pipeline = {pipeline_stages(params)};
   wait_for_inputs();
-  for (Scheduler scheduler(params); scheduler.has_task(params); scheduler.advance()) {
+  for (Scheduler scheduler(params); scheduler.has_task(params); scheduler.advance(params)) {
     const bool is_fp8 = FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM);
     const SliceSums sums = is_fp8 ? sum_values<Fp8Values, true>(shared, pipeline, slice)
                                   : sum_values<PlainValues, false>(shared, pipeline, slice);
@@ -90,6 +90,10 @@ INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_few_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  if constexpr (LISTED) {
+    wait_for_inputs();
+    if (!is_task(params, blockIdx.x)) return;
+  }
   const int warp = warp_index();
   if (warp::elect()) init_barriers(shared, warp);
   __syncthreads();

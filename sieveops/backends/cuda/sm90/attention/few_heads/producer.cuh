@@ -125,7 +125,7 @@ INLINE void produce_source(const Params& params, const Task& task, int which, Sh
 
 INLINE void produce_rows(const Params& params, Shared& shared, int producer) {
   PipelineState pipeline = {pipeline_stages(params)};
-  for (Scheduler scheduler(params); scheduler.has_task(params); scheduler.advance()) {
+  for (Scheduler scheduler(params); scheduler.has_task(params); scheduler.advance(params)) {
 #pragma unroll 1
     for (int which = 0; which < params.num_sources; ++which)
       produce_source(params, scheduler.task(params), which, shared, producer, pipeline);

@@ -101,11 +101,23 @@ INLINE int pipeline_stages(const Params& params) { return params.splits > 1 ? SP
 struct Scheduler {
   u32 task_id;
   u32 parity = 0;
+  u32 listed = 0;  // rows, each of which is one task
+  int listed_row = 0;
 
-  INLINE explicit Scheduler(const Params& params) : task_id(cluster::index() + params.first_task) {}
-  INLINE bool has_task(const Params& params) const { return task_id < params.end_task; }
-  INLINE void advance() { task_id += gridDim.x, parity ^= 1; }
+  INLINE explicit Scheduler(const Params& params) : task_id(cluster::index() + params.first_task) {
+    if constexpr (LISTED) listed = list_length(params.list), read_row(params);
+  }
+  INLINE bool has_task(const Params& params) const { return task_id < (LISTED ? listed : params.end_task); }
+  INLINE void advance(const Params& params) {
+    task_id += gridDim.x, parity ^= 1;
+    if constexpr (LISTED) read_row(params);
+  }
+  // A list of all the rows needs no reading.
+  INLINE void read_row(const Params& params) {
+    listed_row = listed == params.end_task || task_id >= listed ? task_id : list_entry(params.list, task_id);
+  }
   INLINE Task task(const Params& params) const {
+    if constexpr (LISTED) return {listed_row, 0, 0};
     const u32 row = params.head_groups == 1 ? task_id : task_id / params.head_groups;
     return {static_cast<int>(row), static_cast<int>(task_id - row * params.head_groups) * HEADS,
             static_cast<int>(cluster::rank())};

@@ -11,21 +11,27 @@ _HEADS = 64
 _TILE = 64
 _THREADS = 384
 _SHARED_BYTES = 227 << 10
+_TASK_MICROSECONDS = 3.0
 
 
 def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     yield _spec(keys)
 
 
+def time_model(keys: KeyLayout) -> tuple[float, float]:
+    """The microseconds of an unsplit task: a fixed part, and one for each key."""
+    return _TASK_MICROSECONDS, (2.1 if keys.fp8_dim else 1.6) / _TILE
+
+
 def plans(shape: Shape) -> Iterator[Plan]:
     spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
-    clusters, tile_microseconds = shape.rows * head_groups, 2.1 if shape.keys.fp8_dim else 1.6
+    clusters, tile_microseconds = shape.rows * head_groups, time_model(shape.keys)[1] * _TILE
     for splits in range(1, MOST_SPLITS + 1):
         if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.partition):
             tiles = -(-shape.columns // (_TILE * splits))
             waves, work = -(-clusters // resident), tiles * tile_microseconds
             # Unsplit, blocks stay for row after row, and one row's end overlaps the next one's start.
-            time = 6.0 + waves * (work + 3.0) if splits == 1 else waves * (work + 9.2 + 0.1 * splits)
+            time = 6.0 + waves * (work + _TASK_MICROSECONDS) if splits == 1 else waves * (work + 9.2 + 0.1 * splits)
             blocks = min(clusters, resident) if splits == 1 else clusters * splits
             yield Plan(time, spec, blocks, _THREADS, _SHARED_BYTES, head_groups, splits)
 

@@ -20,6 +20,10 @@
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  if constexpr (LISTED) {
+    wait_for_inputs();
+    if (!is_task(params, blockIdx.x)) return;
+  }
   const Task task = task_at(params, first_task(params));
   const int warp = warp_index();
   if (warp < 8) prefetch_inputs<HEADS, 8 * 32>(params, task);

@@ -21,12 +21,33 @@ INLINE float2 finish_heads(const Params& params, const Task& task, const Softmax
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const HeadSummary summary = softmax.summary(i);
-    const int head = task.first_head + warp * 16 + i * 8 + lane_index() / 4;
+    const auto [row, head] = row_and_head(params, task.row, task.first_head + warp * 16 + i * 8 + lane_index() / 4);
     if (head >= params.heads || lane_index() % 4) continue;
-    write_statistics(params, task.row, head, summary);
+    write_statistics(params, row, head, summary);
     factors[i] = output_factor(params, head, summary);
   }
   return {factors[0], factors[1]};
+}
+
+// A key's weight is 0 in the rows that did not pick it, yet its NaN or infinity would reach their sums. So a group with
+// such a result is given up, and its rows are done again one by one. `lines` has a warp's 16 heads from `first` on.
+INLINE void write_group_sums(const Params& params, int group, int first, u32 lines, int half) {
+  constexpr u32 EXPONENTS = OPERAND == codec::FP16 ? 0x7c007c00 : 0x7f807f80, SIGNS = 0x80008000;
+  const auto overflowed = [](u32 pair) { return (pair & EXPONENTS) + (SIGNS - EXPONENTS); };
+  const int lane = lane_index();
+  u32 carries = 0;
+#pragma unroll 4
+  for (int line = 0; line < 16; ++line) {
+    const auto [row, head] = row_and_head(params, group, first + line);
+    const uint4 chunk = memory::load_shared(lines + line * (GROUP_BYTES / 16) + (lane ^ line % 8) * 16);
+    carries |= overflowed(chunk.x) | overflowed(chunk.y) | overflowed(chunk.z) | overflowed(chunk.w);
+    if (head < params.heads) *reinterpret_cast<uint4*>(params.out.at(row, head) + half * 256 + lane * 8) = chunk;
+  }
+  const Groups& groups = params.groups;
+  const int rows = GROUP_HEADS >> groups.head_shift;
+  if (__any_sync(FULL_WARP, carries & SIGNS) && lane == 0 && !atomicExch(&groups.given_up[group], 1))
+    append_run(groups.direct_list, group * rows, rows);
+  __syncwarp();
 }
 
 // A value warp of an unsplit row turns its 16 heads by 256 dimensions into whole lines, in its group of a spent stage.
@@ -44,6 +65,7 @@ INLINE void write_sums(const Params& params, const Task& task, u32 stage, const 
     matrix::store((own ^ step % 4 * 32) + step / 4 * LINE_BYTES, pair(0), pair(1), pair(2), pair(3));
   }
   __syncwarp();
+  if constexpr (GROUPED) return write_group_sums(params, task.row, first, group, warp / 4);
   u16* out = params.out.at(task.row, first) + warp / 4 * 256 + lane * 8;
 #pragma unroll 1
   for (int row = 0; row < 16; row += 4) {

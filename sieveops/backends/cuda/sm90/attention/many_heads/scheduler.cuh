@@ -7,14 +7,14 @@
 constexpr int HEADS = 64;
 constexpr int TILE = 64;
 constexpr int STAGES = 3;
+static_assert(HEADS == GROUP_HEADS && TILE == MASKED_KEYS && STAGES - 1 == FEWEST_MASKED_TILES);
 
 INLINE u32 first_task(const Params& params) { return params.first_task + blockIdx.x / params.splits; }
 
-INLINE bool is_task(const Params& params, u32 task_id) { return task_id < params.end_task; }
-
 INLINE Task task_at(const Params& params, u32 task_id) {
-  const int row = task_id / params.head_groups;
-  return {row, static_cast<int>(task_id - row * params.head_groups) * HEADS, static_cast<int>(cluster::rank())};
+  const int index = task_id / params.head_groups;
+  return {row_at(params, index), static_cast<int>(task_id - index * params.head_groups) * HEADS,
+          static_cast<int>(cluster::rank())};
 }
 
 // What a block takes from one cache.

@@ -53,6 +53,15 @@ INLINE void scale_and_mask(float (&scores)[32], float scale, u64 seen) {
     if (!(own >> (i / 4 * 8 + i % 2) & 1)) scores[i] = -infinity();
 }
 
+// For a group of rows. Bit i of `picked` is set if score i's row picked its key.
+INLINE void scale_and_mask_by_row(float (&scores)[32], float scale, u32 picked) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) scores[i] = __fmul_rn(scores[i], scale);
+  registers::fence(scores);  // or each product would be predicated, with a load of the scale of its own
+#pragma unroll
+  for (int i = 0; i < 32; ++i) scores[i] = picked >> i & 1 ? scores[i] : -infinity();
+}
+
 INLINE void store_weights(const float (&weights)[32], u32 stage, int warp) {
   const u32 row = stage + PANEL_OFFSET + in_panel(warp * 16 + lane_index() % 16, lane_index() / 16);
 #pragma unroll
@@ -63,8 +72,9 @@ INLINE void store_weights(const float (&weights)[32], u32 stage, int warp) {
 }
 
 INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& queries, PipelineState& pipeline,
-                           int tiles, int warp) {
+                           int tiles, int warp, u32 first_mask) {
   Softmax softmax;
+  u32 picked = GROUPED ? params.groups.masks[first_mask] : 0;  // read a tile ahead
   for (int tile = 0; tile < tiles; ++tile, pipeline.advance()) {
     const u32 stage = shared_address(shared.stages[pipeline.stage]);
     float scores[32], factors[2];
@@ -76,7 +86,12 @@ INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& 
     wgmma::wait<0>();
     registers::fence(scores);
 
-    scale_and_mask(scores, params.scale_log2, seen);
+    if constexpr (GROUPED) {
+      scale_and_mask_by_row(scores, params.scale_log2, picked);
+      picked = params.groups.masks[first_mask + min(tile + 1, tiles - 1) * MASK_WORDS];
+    } else {
+      scale_and_mask(scores, params.scale_log2, seen);
+    }
     softmax.raise(scores, factors);
     if (lane_index() % 4 == 0) shared.factors[pipeline.stage][threadIdx.x / 4] = {factors[0], factors[1]};
     block::sync(SCORE_BARRIER, 32 * SCORE_WARPS);  // every warp has read the rope that the weights replace
@@ -106,7 +121,9 @@ INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
     block::sync(SCORE_BARRIER, 32 * SCORE_WARPS);
 
     const int tiles = tiles_of_task(params, task_id, shared.ranges[side]);
-    const Softmax softmax = score_tiles(params, shared, queries, pipeline, tiles, warp);
+    const u32 first_mask =
+        GROUPED ? task_at(params, task_id).row * params.groups.mask_words + mask_word(warp, lane_index() % 4) : 0;
+    const Softmax softmax = score_tiles(params, shared, queries, pipeline, tiles, warp, first_mask);
     if (params.splits > 1) return weigh_blocks(params, task_at(params, task_id), shared, softmax, warp);
     factors = finish_heads(params, task_at(params, task_id), softmax, warp);
   }
