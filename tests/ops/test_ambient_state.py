@@ -11,6 +11,7 @@ from sieveops._conformance.ambient import ambient_states
 from sieveops._conformance.trial import same_results
 from sieveops._data.formats import FORMATS
 from sieveops._ops.catalog import OPS
+from sieveops.compat.deep_gemm import _operands
 from sieveops.conformance import compare
 
 STATES = list(ambient_states(torch.device("cpu")))
@@ -88,3 +89,10 @@ def test_a_compiled_merge_of_a_list_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         got = torch.compile(so.merge_partials, fullgraph=True, backend="aot_eager")(outs, lses)
     same_results(got, so.merge_partials(outs, lses), "of the merge")
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_a_drop_ins_scaled_query_in_several_runs(state, monkeypatch):
+    monkeypatch.setattr(_operands, "_MOST_DECODED_ROWS", 2)
+    values, scales = torch.randint(256, (3, 4, 64), dtype=torch.uint8), torch.full((3, 4), 0x7F7F7F7F).int()
+    assert_unmoved({"the query": partial(_operands.plain_query, values, scales, torch.randn(3, 4))}, state, "cpu")

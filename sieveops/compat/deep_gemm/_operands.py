@@ -48,7 +48,10 @@ def plain_query(values: Tensor, scales: Tensor | None, weights: Tensor) -> tuple
         so.quantize_query(so.gather(cache, slots[run], dtype=torch.float32), weights[run])
         for run in runs(rows, _MOST_DECODED_ROWS)
     ]
-    return parts[0] if len(parts) == 1 else (torch.cat([q for q, _ in parts]), torch.cat([w for _, w in parts]))
+    if len(parts) == 1:
+        return parts[0]
+    # Autocast refuses to join fp8.
+    return torch.cat([q.view(torch.uint8) for q, _ in parts]).view(E4M3), torch.cat([w for _, w in parts])
 
 
 def packed_keys(kv: tuple[Tensor, Tensor], width: int) -> so.PagedCache:
