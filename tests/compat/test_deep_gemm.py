@@ -218,10 +218,11 @@ def assert_block_logits(got, dense, keys, seen):
 @pytest.mark.parametrize("kind", MX_KINDS[1:])
 @pytest.mark.parametrize(("size", "unaligned"), [(8, True), (16, True), (8, False)])
 def test_packed_sparse_logits(device, monkeypatch, kind, size, unaligned):
-    monkeypatch.setattr(deep_gemm._sparse_logits, "_SCRATCH_BYTES", 30000)  # several runs of rows
+    monkeypatch.setattr(deep_gemm._sparse_logits, "_MOST_CELLS", 600)  # several runs of rows
     (q, exact_q), (kv, exact_keys), weights = mx(kind, 9, 12), mx(kind, 700), torch.randn(9, 12).bfloat16()
     *_, starts, ends = packed_inputs()
-    shifts = starts % size * unaligned
+    starts = starts if unaligned else starts // size * size
+    shifts = starts % size
     blocks = some_blocks(starts, ends - 1 - shifts, size, None)
     metadata = deep_gemm.get_sparse_mqa_logits_metadata(starts, ends, 700, blocks, q[0].dtype, size, unaligned)
     got = deep_gemm.fp8_fp4_sparse_mqa_logits(q, kv, weights, metadata, 16, size, use_unaligned_ks=unaligned)
