@@ -18,6 +18,7 @@ __all__ = [
     "is_autocast_on",
     "mark_static_address",
     "pytree",
+    "raw_gpu_empty",
     "storage_at",
 ]
 
@@ -46,3 +47,7 @@ def has_global_forward_hooks() -> bool:
 
 def mark_static_address(tensor: torch.Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)  # which takes seconds to import
+
+
+# (shape, strides, dtype), on the current GPU and past the dispatcher, as compiled graphs allocate.
+raw_gpu_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]

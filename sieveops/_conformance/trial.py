@@ -235,14 +235,17 @@ def _unwritten_result(call: Call) -> Tensor:
 @contextmanager
 def _poisoned_results(op: str, buffers: Buffers) -> Iterator[None]:
     """The results that an op allocates itself get poison and guards too."""
-    allocate = OPS[op].allocate
 
-    def allocate_poisoned(record: Any) -> None:
-        missing = [field.name for field in dataclasses.fields(record) if getattr(record, field.name) is None]
-        allocate(record)
-        for name in missing:
-            if getattr(record, name) is not None:
-                setattr(record, name, buffers.output(name, getattr(record, name), "plain"))
+    def poisoning(allocate: Callable[..., None]) -> Callable[..., None]:
+        def allocate_poisoned(record: Any, *plan: Any) -> None:
+            missing = [field.name for field in dataclasses.fields(record) if getattr(record, field.name) is None]
+            allocate(record, *plan)
+            for name in missing:
+                if getattr(record, name) is not None:
+                    setattr(record, name, buffers.output(name, getattr(record, name), "plain"))
 
-    with mock.patch.object(OPS[op], "allocate", allocate_poisoned):
+        return allocate_poisoned
+
+    methods: dict[str, Any] = {name: poisoning(getattr(OPS[op], name)) for name in ("allocate", "allocate_as_planned")}
+    with mock.patch.multiple(OPS[op], **methods):
         yield

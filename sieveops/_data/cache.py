@@ -127,6 +127,12 @@ class PagedCache:
         """All that checks, selection and a prepared launch may read of this cache. A string keeps its hash."""
         return f"{self!r} {self._alignment} {self._packing} {[(each.dtype, each.stride()) for each in self._pages]}"
 
+    def _current_signature(self) -> tuple[str, bool]:
+        first, last = self.planes[0], self.planes[-1]
+        if first is not last or self._places != [(first.data_ptr(), first.shape, first.stride(), first.dtype)]:
+            self._follow_planes()
+        return self._signature, first.requires_grad or last.requires_grad
+
     def _follow_planes(self) -> None:
         """Drops the kept views if a plane has been pointed elsewhere, as by `plane.data = ...`."""
         places = list(map(_place_of, self.planes))

@@ -17,7 +17,7 @@ from sieveops._dispatch.selection import Kernel, plans, select
 from sieveops._ops.library import LibraryOp
 from sieveops._ops.sample import Sample
 from sieveops._ops.signature import Signature
-from sieveops._torch_internals import autocast_off, current_gpu, dispatch_modes, is_autocast_on
+from sieveops._torch_internals import autocast_off, current_gpu, dispatch_modes, is_autocast_on, raw_gpu_empty
 
 Call = TypeVar("Call", bound=Record)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -29,6 +29,7 @@ DECLARED: dict[str, "Op[Any]"] = {}
 class _Plan(NamedTuple):
     kernel: Kernel
     resolved: tuple[tuple[str, Any], ...]  # the scalars that `check` converted or gave a default, and what it dropped
+    results: tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]  # what `allocate` made
     converts: bool  # whether `normalize` has work to do
     cuda_index: int | None
 
@@ -91,6 +92,12 @@ class Op(Generic[Call]):
         else:
             self._run_eagerly(call, backend)
 
+    def allocate_as_planned(self, call: Call, plan: _Plan) -> None:
+        if plan.cuda_index is None:
+            return self.allocate(call)
+        for name, shape, strides, dtype in plan.results:
+            setattr(call, name, raw_gpu_empty(shape, strides, dtype))
+
     def _trace(self, call: Call, backend: str | None) -> None:
         self.allocate(call)
         self._library_op(call, backend)
@@ -114,7 +121,7 @@ class Op(Generic[Call]):
         if plan is not None and (plan.cuda_index is None or plan.cuda_index == current_gpu()):
             for name, value in plan.resolved:
                 setattr(call, name, value)
-            self.allocate(call)
+            self.allocate_as_planned(call, plan)
             if plan.converts:
                 self.normalize(call)
             plan.kernel(call)
@@ -125,16 +132,26 @@ class Op(Generic[Call]):
         if traceable and (type(main) not in _PLAIN_TENSORS or main.is_meta):
             self._trace(call, backend)
             return
-        changes = zip(self._signature.names, given, self._signature.values(call), strict=True)
-        resolved = tuple((name, new) for name, old, new in changes if old is not new)
-        checked = self._signature.objects(call)
+        checked = self._signature.values(call)
         kernel = self.run(call, backend, main.device, composite)
         if key is not None and kernel is not None:
-            pairs = zip(checked, self._signature.objects(call), strict=True)
-            converts = any(old is not None and old is not new for old, new in pairs)
             if len(plans) >= _MAX_PLANS:
                 plans.clear()
-            plans[key] = _Plan(kernel, resolved, converts, main.device.index if main.is_cuda else None)
+            plans[key] = self._plan(call, given, checked, kernel, main)
+
+    def _plan(self, call: Call, given: Sequence[Any], checked: Sequence[Any], kernel: Kernel, main: Tensor) -> _Plan:
+        """From the record's values as they were given and checked, and as they are now that it has run."""
+        fields = list(zip(self._signature.names, given, checked, self._signature.values(call), strict=True))
+        changed = [(name, before, now) for name, _, before, now in fields if before is not now]
+        return _Plan(
+            kernel,
+            resolved=tuple((name, new) for name, old, new, _ in fields if old is not new),
+            results=tuple(
+                (name, tuple(now.shape), now.stride(), now.dtype) for name, before, now in changed if before is None
+            ),
+            converts=any(before is not None for _, before, _ in changed),
+            cuda_index=main.device.index if main.is_cuda else None,
+        )
 
     def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
         """Runs a checked call, perhaps as a part of the op named `composite`.

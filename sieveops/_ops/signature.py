@@ -1,63 +1,48 @@
 """Reduces a call to all that its checks and its choice of backend depend on, so that a repeat can skip both."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any
 
-from sieveops._ops.kinds import BATCH, CACHE, NORM, ROTARY, SCALAR, TENSOR, Kind, kind_of
+from sieveops._ops.kinds import BATCH, CACHE, NORM, ROTARY, SCALAR, TENSOR, kind_of
 
 
-def _getter(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
-    if len(names) > 1:
-        return attrgetter(*names)
-    return lambda call: (getattr(call, names[0]),) if names else ()
+def _tensor(x: str) -> str:
+    return f"None if {x} is None else (type({x}), {x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.requires_grad)"
+
+
+def _holder(scalars: tuple[str, ...], tensors: tuple[str, ...]) -> Callable[[str], str]:
+    def source(x: str) -> str:
+        parts = [*(f"{x}.{name}" for name in scalars), *(_tensor(f"{x}.{name}") for name in tensors)]
+        return f"None if {x} is None else ({', '.join(parts)})"
+
+    return source
+
+
+# For each kind of field, the Python expression of its part in a signature.
+_SOURCES = {
+    SCALAR: lambda x: f"{x}, type({x})",  # 1, 1.0 and True are equal, yet not equally valid
+    TENSOR: _tensor,
+    CACHE: lambda x: f"None if {x} is None else {x}._current_signature()",
+    BATCH: _holder(("max_length", "is_causal", "compress_ratio"), ("lengths", "block_table", "cu_seqlens_q", "starts")),
+    NORM: _holder(("eps", "center"), ("weight", "bias")),
+    ROTARY: _holder(("offset", "interleaved", "inverse"), ("table", "positions")),
+}
 
 
 class Signature:
-    """Reads every field of one type of call record, so a new argument cannot be overlooked."""
+    """Reads every field of one type of call record, so a new argument cannot be overlooked.
+
+    Attributes:
+        of: gives a call's signature. It raises AttributeError or TypeError, now or when hashed, for an argument of an
+            unusual type. It is generated, as a dataclass's methods are: loops would add microseconds to each call.
+        values: gives the values of all the fields, whose `names` are in the same order.
+    """
 
     def __init__(self, record: Any) -> None:
-        kinds = {field.name: kind_of(field.type) for field in dataclasses.fields(record)}
-
-        def named(*wanted: Kind) -> list[str]:
-            return [name for name, kind in kinds.items() if kind in wanted]
-
-        self.names = list(kinds)
-        self.values = _getter(self.names)
-        self.objects = _getter(named(TENSOR, CACHE, BATCH, NORM, ROTARY))
-        self._norms, self._rotaries = named(NORM), named(ROTARY)
-        self._scalars, self._tensors, self._caches, self._batches = (
-            _getter(named(kind)) for kind in (SCALAR, TENSOR, CACHE, BATCH)
-        )
-
-    def of(self, call: Any) -> Hashable:
-        """Raises AttributeError or TypeError, now or when hashed, for an argument of an unusual type."""
-        scalars, tensors = self._scalars(call), self._tensors(call)
-        key: list[Any] = [*scalars, *map(type, scalars)]  # 1, 1.0 and True are equal, yet not equally valid
-        for cache in self._caches(call):
-            if cache is None:
-                key.append(None)
-            else:
-                cache._follow_planes()
-                key += (cache._signature, cache.planes[0].requires_grad or cache.planes[-1].requires_grad)
-        for batch in self._batches(call):
-            if batch is None:
-                key.append(None)
-            else:
-                key += (batch.max_length, batch.is_causal, batch.compress_ratio)
-                tensors += (batch.lengths, batch.block_table, batch.cu_seqlens_q, batch.starts)
-        for name in self._norms:
-            if (norm := getattr(call, name)) is not None:
-                key += (name, norm.eps, norm.center)
-                tensors += (norm.weight, norm.bias)
-        for name in self._rotaries:
-            if (rotary := getattr(call, name)) is not None:
-                key += (name, rotary.offset, rotary.interleaved, rotary.inverse)
-                tensors += (rotary.table, rotary.positions)
-        for each in tensors:
-            if each is None:
-                key.append(None)
-            else:
-                key += (type(each), each.shape, each.stride(), each.dtype, each.device, each.requires_grad)
-        return tuple(key)
+        fields = dataclasses.fields(record)
+        self.names = [field.name for field in fields]
+        self.values: Callable[[Any], tuple[Any, ...]] = attrgetter(*self.names)
+        parts = ", ".join(_SOURCES[kind_of(field.type)](f"call.{field.name}") for field in fields)
+        self.of: Callable[[Any], Hashable] = eval(f"lambda call: ({parts})")

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from sieveops._data.chunks import runs
+from sieveops._torch_internals import raw_gpu_empty
 from sieveops.backends.cuda import topk
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
@@ -41,7 +42,8 @@ def run(call: IndexerTopkCall, partition: Partition) -> Callable[[IndexerTopkCal
     first_view = batch_view(call.batch, call.cache, rows)
 
     def launch(call: IndexerTopkCall) -> None:
-        scratch, view = call.weights.new_empty(rows, width), with_tensors_of(call.batch, first_view)
+        scratch = raw_gpu_empty((rows, width), (width, 1), torch.float32)
+        view = with_tensors_of(call.batch, first_view)
         score(call, logits.aligned_queries(call.q), view, scratch)
         select(scratch, view, call.out, call.out_scores)
 
