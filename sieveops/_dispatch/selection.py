@@ -112,7 +112,7 @@ def _resolve_composite(combination: Combination, backend: str | None, pieces: Se
     override = override_for(op, backend, op)
     fused = _candidates(combination)
     parts = tuple(resolve(piece, backend, composite=op) for piece in pieces)
-    candidates = _ranked([_fused_or_by_parts(op, candidate, parts) for candidate in fused])
+    candidates = _ranked([_fused_or_by_parts(combination, candidate, parts) for candidate in fused])
     names = [part.backend for part in parts if part.backend]
     by_parts = "+".join(dict.fromkeys(names)) if len(names) == len(parts) else None
 
@@ -131,16 +131,17 @@ def _resolve_composite(combination: Combination, backend: str | None, pieces: Se
     return Explanation(combination, by_parts, candidates, source, parts)
 
 
-def _fused_or_by_parts(op: str, fused: Candidate, parts: Sequence[Explanation]) -> Candidate:
+def _fused_or_by_parts(combination: Combination, fused: Candidate, parts: Sequence[Explanation]) -> Candidate:
     if fused.supported:
         return fused
     own = [next(each for each in part.candidates if each.name == fused.name) for part in parts]
-    has_fused_form = registry.backends()[fused.name].implements(op)
+    backend, op = registry.backends()[fused.name], combination.op
+    has_fused_form = backend.implements(op)
     if all(each.supported for each in own):
         notes = tuple(f"not fused: {reason}" for reason in fused.reasons if has_fused_form)
         return Candidate(fused.name, True, notes, min(each.priority for each in own))
     reasons = [reason for each in own if not each.supported for reason in each.reasons]
-    if has_fused_form:
+    if has_fused_form and combination.features <= backend.features_of(op):  # or else only its parts could serve
         reasons = list(fused.reasons)
     return Candidate(fused.name, False, tuple(dict.fromkeys(reasons)))
 

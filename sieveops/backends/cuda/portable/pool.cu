@@ -2,10 +2,11 @@
 //
 // A thread keeps a running softmax for 8 channels of one group. A wide group is dealt among `ways` lanes, which join by
 // shuffles; that follows the width alone, so a group's bits do not depend on the batch. A decode step costs two round
-// trips to memory, and many groups are bound by bandwidth.
+// trips to memory, and many groups are bound by bandwidth. ALIGNED says that every chunk is whole and aligned to 16
+// bytes.
 #include "portable/chunks.cuh"
 
-constexpr int IN_FLIGHT = 2;  // items
+constexpr int IN_FLIGHT = 4;  // items
 
 struct Table {
   const u8* base;  // null if absent
@@ -13,7 +14,13 @@ struct Table {
   codec::Element element;
 
   INLINE Packed load(i64 row, int first, int dim, bool wanted) const {
-    return base && wanted ? load_chunk(base + row * stride, element, first, dim) : Packed{};
+    if constexpr (!ALIGNED) return base && wanted ? load_chunk(base + row * stride, element, first, dim) : Packed{};
+    // With no branch between them, a thread's loads are all in flight at once.
+    const uint4* const quads = reinterpret_cast<const uint4*>(base + row * stride + first * codec::size_of(element));
+    uint4 low = {}, high = {};
+    if (base && wanted) low = quads[0];
+    if (base && wanted && element == codec::FP32) high = quads[1];
+    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
   }
 };
 

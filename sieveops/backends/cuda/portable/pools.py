@@ -40,7 +40,7 @@ _EXPAND_PARAMS = Struct(
     width=I32,
     tail=I32,
 )
-_POOL = portable_spec("pool", _POOL_PARAMS)
+_POOLS = tuple(portable_spec("pool", _POOL_PARAMS, ALIGNED=aligned) for aligned in (0, 1))
 _EXPAND = portable_spec("expand_blocks", _EXPAND_PARAMS, THREADS=_EXPAND_THREADS)
 
 
@@ -67,7 +67,9 @@ def _pool(call: PoolCall) -> None:
         dim=dim,
         ways=ways,
     )
-    launch_threads(_POOL, call.out, groups * -(-dim // CHUNK) * ways, params)
+    tables = (each for each in (call.values, call.gates, call.bias) if each is not None)
+    is_aligned = dim % CHUNK == 0 and all((each.data_ptr() | byte_stride(each, 0)) % 16 == 0 for each in tables)
+    launch_threads(_POOLS[is_aligned], call.out, groups * -(-dim // CHUNK) * ways, params)
 
 
 def _expand_blocks(call: ExpandBlocksCall) -> None:
@@ -86,5 +88,5 @@ def _expand_blocks(call: ExpandBlocksCall) -> None:
     load(_EXPAND, out.get_device()).launch((out.shape[0], 1, 1), _EXPAND_THREADS, 0, params)
 
 
-POOL = PortableOp(_pool, (_POOL,), features=("bias",))
+POOL = PortableOp(_pool, _POOLS, features=("bias",))
 EXPAND_BLOCKS = PortableOp(_expand_blocks, (_EXPAND,), features=("tail",))
