@@ -142,7 +142,7 @@ class _Layer:
             logits = weights.new_empty(rows, context)
             yield partial(so.indexer_logits, q, weights, keys, batch)
             yield partial(shift_logits, logits, ints, ints, True)
-            kept = {"keep_first": model.keep_first, "keep_last": model.keep_last}
+            kept: dict[str, Any] = {"keep_first": model.keep_first, "keep_last": model.keep_last}
             yield partial(so.topk, logits, model.k, lengths=ints, column_starts=ints, **kept)
         cache, indices = (
             so.PagedCache(self._plain_format, self._floats(1, 1, model.dim)),

@@ -140,7 +140,7 @@ class _Topk(Op[TopkCall]):
                 for each in (call.scores, call.lengths, call.column_starts, call.out, call.out_scores)
             )
             copy, window = scores.new_empty(scores.shape), {"lengths": lengths, "column_starts": starts}
-            kept = {"keep_first": call.keep_first, "keep_last": call.keep_last}
+            kept: dict[str, Any] = {"keep_first": call.keep_first, "keep_last": call.keep_last}
             FORCE_ENDS.run_part(ForceEndsCall(scores=scores, copy=copy, **window, **kept), backend, self.name)
             picking = TopkCall(
                 scores=copy, k=call.k, **window, return_scores=call.return_scores, out=out, out_scores=out_scores

@@ -220,7 +220,7 @@ def _block_logits(t: Trial, count: int = 11, block_size: int = 8, heads: int = 3
 add_batch_cases(scored, _block_logits, "any_")
 for format in (*INDEX_FORMATS, *PLAIN_FORMATS):
     scored.add(f"format/{format}", SMALL if format in ("fp8_index", "fp32") else QUICK, _block_logits, format=format)
-for name, params in {
+_VARIED: dict[str, dict[str, Any]] = {
     **{f"heads/{heads}": {"heads": heads} for heads in (1, 12, 16, 33, 64, 100)},
     **{f"page_size/{size}": {"page_size": size} for size in (1, 7, 256)},
     **{f"block_size/{size}": {"block_size": size, "count": 700 // size + 1} for size in (1, 5, 32, 200)},
@@ -228,7 +228,8 @@ for name, params in {
     **{f"dim/{dim}": {"dim": dim} for dim in (32, 64)},
     "query/bfloat16": {"dtype": BF16},
     "many_rows": {"rows": 200},
-}.items():
+}
+for name, params in _VARIED.items():
     scored.add(name, QUICK, _block_logits, **{"lengths": (3000, 700), "count": 70, **params})
 promises.add_promises(
     scored,

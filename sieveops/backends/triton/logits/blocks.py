@@ -38,9 +38,9 @@ def block_logits(call: BlockLogitsCall, device: Device) -> None:
         device.run(Launch(tiled_kernel, grid(scoring.keys), arguments, constants, tile.warps, scoring.stages))
     else:
         step = 4 * chip.general.keys
-        arguments = (Queries(strided(q), weights, heads, rows), view_cache(cache), *cells, dim)
+        operands = (Queries(strided(q), weights, heads, rows), view_cache(cache))
         options = (format_of(cache, chip), ELEMENT_OF_DTYPE[q.dtype], step, chip.general.columns, chip.fp32_precision)
-        device.run(Launch(general_kernel, grid(step), arguments, options))
+        device.run(Launch(general_kernel, grid(step), (*operands, *cells, dim), options))
 
 
 @triton.jit
