@@ -14,8 +14,8 @@ def batch_of(metadata: Any) -> so.Batch:
     if metadata.token_to_batch_idx is not None:  # prefill, alone or mixed with decode
         return so.Batch(lengths, table, cu_seqlens_q=metadata.cu_seqlens_q)
     # In speculative steps SGLang repeats a request's table for each draft. Rows that share one share its keys' loads.
-    requests = metadata.cache_seqlens_int32.shape[0]
-    return so.Batch(lengths, table if table.shape[0] == requests else table[:: table.shape[0] // requests])
+    rows, repeats = lengths.shape[0], table.shape[0] // max(metadata.cache_seqlens_int32.shape[0], 1)
+    return so.Batch(lengths, table[: rows : repeats if repeats and rows % repeats == 0 else 1])
 
 
 def index_cache(pool: Any, layer_id: int) -> so.PagedCache:

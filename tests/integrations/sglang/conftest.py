@@ -1,14 +1,13 @@
-"""These tests need SGLang, which `make test-engines` installs. Only test_switch.py runs without it."""
+"""But for test_switch.py, these tests run only under ci/engine-sglang, as they change the whole process."""
 
 import multiprocessing
 import os
 import traceback
-from importlib.util import find_spec
 
 import pytest
 import torch
 
-if find_spec("sglang") is None:
+if not os.environ.get("TEST_SGLANG"):
     collect_ignore = ["test_engine.py", "test_start_up.py", "test_steps.py"]
 else:
     os.environ.update(
