@@ -52,8 +52,8 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         raise ValueError("is_causal=False is not available on sieveops, whose indexer is causal")
     if decoder.training and config.attention_dropout:
         raise ValueError("attention dropout is not available on sieveops, which is inference-only: call model.eval()")
-    for layer in decoder.layers:
-        if "forward" not in layer.self_attn.__dict__ and is_attention(layer.self_attn):
+    for attention in (layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")):
+        if "forward" not in attention.__dict__ and is_attention(attention):
             raise ValueError("an attention module was replaced after enable(model): call that again")
     given = [kwargs.pop(name, None) for name in _CACHE_NAMES]
     cache = given[1] if given[0] is None else given[0]
@@ -106,8 +106,10 @@ def _adopt(cache: Any, config: Any) -> dict[int, PagedLayer]:
     if not isinstance(cache, (DynamicCache, StaticCache)) or cache.offloading:
         kind = "an offloaded one" if getattr(cache, "offloading", False) else type(cache).__name__
         raise ValueError(f"sieveops keeps its own paged cache, in a DynamicCache or a StaticCache; got {kind}")
-    layers = cache.layers or DynamicCache(config=config).layers
-    found = {index: each for index, each in enumerate(layers) if not isinstance(each, LinearAttentionCacheLayerMixin)}
+    layers: list[Any] = cache.layers or DynamicCache(config=config).layers
+    found: dict[int, Any] = {
+        index: each for index, each in enumerate(layers) if not isinstance(each, LinearAttentionCacheLayerMixin)
+    }
     if all(isinstance(layer, PagedLayer) for layer in found.values()):
         return found
     stock = [layer for layer in found.values() if hasattr(layer, "get_seq_length")]

@@ -98,9 +98,7 @@ def _layers_to_take(decoder: Any) -> list[Any]:
     for index, (layer, kind) in enumerate(zip(decoder.layers, decoder.config.layer_types, strict=False)):
         found = list(filter(is_attention, layer.modules()))
         if not found and kind != "linear_attention":
-            raise TypeError(
-                f"layer {index}'s attention must be transformers' own, got {type(layer.self_attn).__name__}"
-            )
+            raise TypeError(f"layer {index} must hold transformers' own attention module, and has none")
         for attention in found:
             is_patched = has_own_forward(attention, _forward_name(attention))
             if is_patched and hasattr(decoder, "_sieveops_fp8"):

@@ -80,8 +80,9 @@ class LatentLayer(Layer):
         return cache
 
     def _scaled(self, owner: Any, q: Tensor, rows: slice) -> Tensor:
-        if self._traits.position_scaling is None or self._position_ids is None:
+        if self._traits.position_scaling is None:
             return q
+        assert self._position_ids is not None
         scaling = require_unwrapped(getattr(owner, self._traits.position_scaling), self._traits.position_scaling)
         positions = self._position_ids.expand(self.rows.requests, -1).flatten()[rows]
         return scaling(q[None], positions[None], head_dim_first=False)[0]  # type: ignore[no-any-return]

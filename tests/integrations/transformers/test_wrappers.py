@@ -155,6 +155,23 @@ def test_an_attention_with_its_own_forward_pass_is_refused():
         disable(ours)
 
 
+@pytest.mark.parametrize("name", ["layers.1", "layers.1.self_attn"])
+def test_a_layer_inside_another_module(name):
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *args, **kwargs):
+            return self.inner(*args, **kwargs)
+
+    stock, after = copies()
+    for model in (stock.model, after.model):
+        model.set_submodule(name, Wrapper(model.get_submodule(name)))
+    for ours in (after, enable(copy.deepcopy(stock))):
+        close(ours(**INPUTS).logits, stock(**INPUTS).logits)
+
+
 def test_an_attention_that_was_replaced_needs_enable_again():
     stock, ours = copies()
     ours.model.layers[1].self_attn = copy.deepcopy(stock.model.layers[1].self_attn)
