@@ -10,6 +10,6 @@ def fake_backend(add_backend):
     def register(op, kernel, support=lambda _: Support.yes(-1)):
         right = getattr(backends()["torch"], op)
         members = {op: lambda _, call: kernel(call, right), "supports_combination": lambda _, each: support(each)}
-        add_backend("fake", ops=(), **members)
+        add_backend("fake", ops=(), elements=backends()["torch"].elements, **members)
 
     return register

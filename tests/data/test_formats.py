@@ -8,6 +8,8 @@ from sieveops._data.elements import BYTE, Codec, Element, Elements
 from sieveops._data.formats import FORMATS
 from sieveops._data.layout import Field, Format, Layout, Plane
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
+from sieveops._dispatch.selection import resolve
+from sieveops._ops.catalog import OPS
 from sieveops._ops.explain import explain_sample
 from sieveops._ops.sample import Shape
 
@@ -35,6 +37,29 @@ def test_every_backend_declines_an_element_that_it_cannot_decode(int4_format, op
 
 def test_an_op_that_reads_no_element_runs_on_any_format(int4_format):
     assert explain_sample("to_slots", KNOWN_HARDWARE["cpu"], Shape("int4")).backend == "torch"
+
+
+@pytest.mark.parametrize(
+    ("op", "format", "extra"),
+    [
+        ("indexer_topk", "fp4_index", None),
+        ("sparse_attention", "fp8_ds_v41", None),
+        ("sparse_attention", "fp8_ds_v41", "fp4_ds_v41"),
+        ("sparse_attention", "fp8_ds_v4", "fp8_ds_v41"),
+        ("sparse_attention", "fp8_ds_mla_nope", "fp8_ds_v41"),  # as many bytes a token
+    ],
+)
+def test_triton_reads_deepseek_v41s_formats_and_the_other_kernels_say_why_they_cannot(op, format, extra):
+    for hardware in (each for each in KNOWN_HARDWARE.values() if each.device_type == "cuda"):
+        call = explain_sample(op, hardware, Shape(format, heads=64)).combination
+        if extra:
+            call = call._replace(extra_cache=call.cache._replace(format=extra), features=frozenset({"extra_cache"}))
+        explanation = resolve(call, None, OPS[op].parts)
+        assert explanation.backend == "triton"
+        assert {each.name for each in explanation.candidates if each.supported or not each.reasons} == {
+            "triton",
+            "torch",
+        }
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -52,6 +52,16 @@ def test_quantize_query(npu, dtype):
     npu.verify(so.quantize_query, torch.randn(3, 4, 128), torch.randn(3, 4), dtype=dtype)
 
 
+def test_the_steps_stay_on_the_device(npu):
+    q, table, slots = torch.randn(3, 4, 128).bfloat16(), torch.randn(9, 64), torch.tensor([8, -1, 20])
+    steps = {"rotary": so.Rotary(table, slots, offset=0, interleaved=False), "hadamard": True}
+    norm, cache = so.Norm(*torch.randn(2, 128), center=True), npu.put(so.PagedCache.zeros("fp4_index", 2, 16))
+    npu.verify(so.transform, q, norm=norm, **steps)
+    npu.verify(so.quantize_query, q, torch.randn(3, 4), fp4=True, **steps)
+    so.store(cache, *npu.put((q[:, 0], slots)), **npu.put({"norm": norm, **steps}))
+    compare.stored(cache, q[:, 0], slots, norm=norm, **steps)
+
+
 def test_a_decode_step_needs_only_the_device(npu):
     device, formats = npu.device, so.preferred_formats(npu.device)
     kv, index = (so.PagedCache.zeros(format, 4, 64, device=device) for format in (formats.kv, formats.index))

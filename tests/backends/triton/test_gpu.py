@@ -33,7 +33,12 @@ TILED = [
 OTHERS = [
     "sparse_attention/query/float32/fp8_ds_mla",
     "indexer_logits/format/int8_index_split",
+    "sparse_attention/extra/fp8_ds_v41+fp4_ds_v41/ratio_2",
+    "indexer_logits/format/fp4_index",
     "gather/layout/padded",
+    "store/fused/model/deepseek_v32_key",
+    "store/by_heart/fp4_ds_v41",
+    "quantize_query/fused/model/deepseek_v41",
     "topk/starts/long",
     "topk/rows/133",
 ]

@@ -85,7 +85,7 @@ class Geometry(NamedTuple):
 
     @property
     def defines(self) -> dict[str, int | str]:
-        given = self._asdict() | {"team": self.team, "threads": self.threads}
+        given: dict[str, Any] = self._asdict() | {"team": self.team, "threads": self.threads}
         given |= {"has_weight": self.weight_type is not None, "has_bias": self.bias_type is not None}
         return {
             name.upper(): constant(value or torch.float32) if name.endswith("type") else int(value)

@@ -13,7 +13,7 @@ import triton
 
 from sieveops._conformance import builders as build
 from sieveops._conformance.builders import BF16, FP16, FP32
-from sieveops._conformance.cases import tiny_calls
+from sieveops._conformance.cases import all_cases, tiny_calls
 from sieveops._conformance.scenes import INDEX_FORMATS, KV_FORMATS
 from sieveops._conformance.trial import Trial
 from sieveops._data.formats import FORMATS
@@ -36,6 +36,10 @@ def scoring(**params):
     return partial(build.indexer_logits, lengths=(3,), **params)
 
 
+def case(name):
+    return next(each.body for each in all_cases() if each.name == name)
+
+
 # Each kernel at the size that takes the most shared memory, and the attention and logits that models run.
 DEMANDING = {
     "attention/quantized": attending(heads=128, value_dim=576, extra={}),
@@ -49,17 +53,22 @@ DEMANDING = {
     "merge_topk": build.merge_topk,
     "merge_partials": build.merge_partials,
     "store": partial(build.store, format="fp8_ds_v4"),
+    "store/fused": case("store/fused/model/deepseek_v41_key"),
     "gather": build.gather,
+    "quantize_query/fused": case("quantize_query/fused/model/deepseek_v41/hadamard"),
     "quantize_query": partial(build.quantize_query, rows=1),
 }
 DEMANDING |= {op: call for op, call in tiny_calls().items() if op not in DEMANDING and op not in MATRIX_OPS}
 # Where these come closest to a limit, or take a tile of their own.
 QUICK_ONLY_ON = {
+    "store/fused": ("sm80",),
+    "quantize_query/fused": ("sm80",),
     "attention/plain": ("sm89",),
     "attention/few_heads": ("sm90", "sm100"),
     "logits/widest": ("sm89", "gfx942"),
 }
 THE_REST = {
+    "transform/gathered_pairs": case("transform/edge/halves_far_apart"),
     **{f"attention/{name}/{heads}": attending(format=name, heads=heads) for name in KV_FORMATS for heads in (16, 128)},
     **{f"attention/{name}/fp16": attending(format=name, heads=128, dtype=FP16) for name in ("fp8_ds_mla", "fp8_ds_v4")},
     **{f"attention/{name}/576": attending(format=name, heads=128, value_dim=576) for name in ("fp8", "bf16_split")},
