@@ -2,10 +2,11 @@
 
 import argparse
 import json
+from dataclasses import replace
 from typing import Any
 
 from sieveops._cli.arguments import find_device, positive
-from sieveops._cli.models import add_model, find_model, heads_of_a_rank, usual_formats
+from sieveops._cli.models import add_model, extra_format, find_model, heads_of_a_rank, usual_formats
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import KNOWN_HARDWARE, Hardware, probe
 from sieveops._models import Model
@@ -69,6 +70,7 @@ def _call_of(model: Model, args: argparse.Namespace, hardware: Hardware) -> dict
         if model.sink:
             call["sink"] = floats(sample.heads)
         if model.window:
-            call |= {f"extra_{name}": call[name] for name in ("cache", "indices", "batch")}
+            pooled = Sample(replace(shape, format=extra_format(sample.cache.format)), hardware.name, False)
+            call |= {"extra_cache": pooled.cache, "extra_indices": call["indices"], "extra_batch": call["batch"]}
             call["indices"] = ints(sample.rows, model.window)
     return call

@@ -53,6 +53,11 @@ def usual_formats(model: Model, hardware: Hardware) -> tuple[str, str]:
     return preferred.kv if prefers else model.kv_format, index
 
 
+def extra_format(window_format: str) -> str:
+    """The format of the compressed rows that go with a window."""
+    return "fp4_ds_v41" if window_format == "fp8_ds_v41" else window_format
+
+
 class _Fields:
     """A config's fields, with those of its language model and indexer where it nests them."""
 

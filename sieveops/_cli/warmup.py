@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 import sieveops as so
 from sieveops._cli.arguments import add_device, device_name, find_device, positive
-from sieveops._cli.models import add_model, find_model, heads_of_a_rank, usual_formats
+from sieveops._cli.models import add_model, extra_format, find_model, heads_of_a_rank, usual_formats
 from sieveops._cli.warmup_steps import StepCalls
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import probe
@@ -92,8 +92,7 @@ class _Layer:
         self._head_counts = [heads_of_a_rank(model, args.model, size) for size in sizes]
         latent, index = (args.dtype if each == "bf16" else each for each in usual_formats(model, probe(device)))
         self._cache = self._zeros(args.format or latent, model.dim, args.page_size)
-        is_v41 = self._cache.format == "fp8_ds_v41"
-        self._extra_cache = self._zeros("fp4_ds_v41", model.dim, args.page_size) if is_v41 else self._cache
+        self._extra_cache = self._zeros(extra_format(self._cache.format), model.dim, args.page_size)
         self._index_cache = self._zeros(args.index_format or index, model.index_dim, args.page_size)
 
     def _zeros(self, format: str, dim: int, page_size: int) -> so.PagedCache:
@@ -148,7 +147,7 @@ class _Layer:
             so.PagedCache(self._plain_format, self._floats(1, 1, model.dim)),
             self._ints(rows, model.attended),
         )
-        extras = {"batch": None, "counts": ints, "value_dim": model.value_dim, "return_lse": True, "return_max": True}
+        extras = dict[str, Any](batch=None, counts=ints, value_dim=model.value_dim, return_lse=True, return_max=True)
         for heads in self._head_counts:
             yield partial(so.sparse_attention, self._floats(rows, heads, model.dim), cache, indices, 1.0, **extras)
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from sieveops._cli.models import find_model
-from sieveops._models import PUBLISHED
+from sieveops._models import MODELS, PUBLISHED
 from sieveops._ops.catalog import OPS
-from sieveops.dispatch import Support
+from sieveops.dispatch import Support, backends
 
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 2048}
 GLM = MLA | {"model_type": "glm_moe_dsa", "num_attention_heads": 64, "index_n_heads": 32, "head_dim": 192}
@@ -111,17 +111,43 @@ def test_a_bad_config_gets_one_line_that_names_the_cause(cli, content, message, 
     assert str(path) in line
 
 
+@pytest.fixture
+def asked(add_backend):
+    """The combinations that reach a backend which takes every call, and does nothing."""
+    asked, idle = [], {op: lambda *_: None for op in OPS}
+    features = frozenset(feature for op in OPS.values() for feature, _ in op.record.features)
+    knows = {"features": features, "elements": backends()["torch"].elements}
+    add_backend("spy", (), supports_combination=lambda _, each: asked.append(each) or Support.yes(9), **knows, **idle)
+    return asked
+
+
+def assert_are_the_models(asked, model, blocks):
+    attention, indexer = ([each for each in asked if each.op == op] for op in ("sparse_attention", "indexer_topk"))
+    assert {(each.heads, each.dim) for each in attention} == {(model.heads // 8, model.dim)}
+    assert model.kv_format in {each.format for each in attention}
+    assert {(each.heads, each.k) for each in indexer} == {(model.index_heads, model.k)}
+    features = set().union(*(each.features for each in attention + indexer))
+    own = {"sink": model.sink, "extra_cache": model.window, "keep_last": model.keep_last, blocks: model.top_blocks}
+    assert features & own.keys() == {feature for feature, value in own.items() if value}
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_explain_asks_about_the_models_own_calls(cli, add_backend, name):
-    asked, model = {}, PUBLISHED[name]
-    spy = {"supports_combination": lambda _, each: asked.update({each.op: each}) or Support.no("only listens")}
-    add_backend("spy", ops=("sparse_attention", "indexer_topk"), **spy)
+def test_explain_asks_about_the_models_own_calls(cli, asked, name):
     for op in OPS:
-        assert json.loads(cli(f"explain {op} --model {name} --tp 8 --hardware cpu --json"))["backend"] == "torch"
-    attention, indexer = asked["sparse_attention"], asked["indexer_topk"]
-    assert (attention.heads, attention.dim, attention.format) == (model.heads // 8, model.dim, model.kv_format)
-    assert ("sink" in attention.features, "extra_cache" in attention.features) == (model.sink, bool(model.window))
-    assert (indexer.heads, indexer.k) == (model.index_heads, model.k)
+        assert json.loads(cli(f"explain {op} --model {name} --tp 8 --hardware cpu --json"))["backend"] == "spy"
+    assert_are_the_models(asked, PUBLISHED[name], "within")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, model in PUBLISHED.items() if model not in MODELS.values()])
+def test_warmup_makes_a_relatives_own_calls(cli, asked, name):
+    assert "calls on spy" in cli(f"warmup --model {name} --tp 8 --device cpu")
+    assert_are_the_models(asked, PUBLISHED[name], "top_blocks")
+
+
+def test_v41s_own_window_format_brings_that_of_its_compressed_rows(cli, asked):
+    cli("explain sparse_attention --model deepseek-ai/DeepSeek-V4.1-Flash --format fp8_ds_v41")
+    assert [(each.format, each.extra_cache.format) for each in asked] == [("fp8_ds_v41", "fp4_ds_v41")]
 
 
 @pytest.mark.parametrize("rows", [8, 4096])
