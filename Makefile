@@ -40,6 +40,7 @@ test-nvrtc: $(DEV)
 	ci/test-nvrtc "$(RUN)"
 
 test-engines: $(DEV)
+	ci/engine-vllm "$(RUN)" -n 2
 	ci/engine-sglang "$(RUN)"
 
 test-install: $(DEV)
@@ -70,7 +71,7 @@ publish: $(DEV)
 	"$(RUN)" -m ci.publish $(ARGS)
 
 clean:
-	rm -rf .venv-dev .venv-ascend .venv-sglang build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv-dev .venv-ascend .venv-sglang .venv-vllm build dist sieveops.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 ifneq ($(VENV),)
 # All that the demo needs: PyTorch's GPU builds bring Triton and the CUDA bindings, a gigabyte that a CPU has no use for.
