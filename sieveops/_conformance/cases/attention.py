@@ -80,6 +80,9 @@ cases.add("counts", SMALL, attention, counts=True, rows=2, returns="max")
 cases.add("counts/no_indices", QUICK, attention, counts=True, pattern="all", rows=3)
 cases.add("no_indices", SMALL, attention, pattern="all", lengths=(70, 3))
 cases.add("no_indices/long", FULL, attention, pattern="all", lengths=(20000, 70), heads=64, capacity=1 << 17)
+for heads in (16, 64):
+    params = {"lengths": (40, 0, 300) * 7 + (6000,), "heads": heads, "capacity": 1 << 15, "returns": "lse,max"}
+    cases.add(f"no_indices/one_long_row/h{heads}", QUICK, attention, pattern="all", sink=True, **params)
 cases.add("no_indices/prefill", FULL, attention, 1, pattern="all", lengths=(600, 130), rows=(600, 70), heads=64)
 cases.add("sink", SMALL, attention, sink=True, returns="lse,max", lengths=(150, 1, 0))
 cases.add("rope_apart", SMALL, attention, rope=64)

@@ -13,7 +13,7 @@ from sieveops.backends.cuda.jit import KernelSpec, compile_kernel, toolchain_pro
 from sieveops.backends.cuda.params import POINTER, Struct
 
 SLOW_PATHS = ("are serialized", "'setmaxnreg' ignored")
-RARE_MACROS = {("KEY_ALIGNMENT", 4)}
+RARE_MACROS = {("KEY_ALIGNMENT", 4), *(("TASKS", tasks) for tasks in ("balanced_rows", "listed_rows", "listed_groups"))}
 
 
 def all_kernels():

@@ -38,6 +38,10 @@ def calls():
         for heads in (16, 128):
             attending = (normal(rows, heads, 576), cache, indices, 0.05)
             calls += [(so.sparse_attention, attending, {"batch": batch, "batch_invariant": on}) for on in (False, True)]
+    skewed = so.Batch(torch.tensor([9000] + [50] * 39, device="cuda"), table.repeat(1, 8))
+    calls.append(
+        (so.sparse_attention, (normal(40, 16, 576), cache, None, 0.05), {"batch": skewed, "batch_invariant": False})
+    )
     return [(op, args, kwargs, op(*args, **kwargs, backend="cuda_sm90")) for op, args, kwargs in calls]
 
 

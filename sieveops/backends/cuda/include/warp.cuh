@@ -16,6 +16,13 @@ INLINE int uniform(int value) { return __reduce_max_sync(FULL_WARP, value); }
 
 INLINE u32 sum(u32 value) { return __reduce_add_sync(FULL_WARP, value); }
 
+INLINE float max(float value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    value = fmaxf(value, __shfl_xor_sync(FULL_WARP, value, distance));
+  return value;
+}
+
 // The sum over this lane and the lower ones.
 template <class T>
 INLINE T inclusive_sum(T value) {

@@ -1,4 +1,4 @@
-"""`sparse_attention` on Hopper: one or two launches that read the caches in place, or a prefill route."""
+"""`sparse_attention` on Hopper, which reads the caches in place."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Fill
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
-from sieveops.backends.cuda.sm90.attention import few_heads, many_heads, prefill
+from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, prefill
 from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM
 from sieveops.backends.cuda.sm90.attention.plan import GROUPS, HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
@@ -33,6 +33,7 @@ features = (
 )
 
 _LOG2_E = math.log2(math.e)
+_LONG_RUN = 64  # of rows
 _NO_SOURCE = KEY_SOURCE.zeros
 
 
@@ -58,7 +59,8 @@ def objections(combination: Combination) -> list[str]:
 
 def variants() -> Iterator[KernelSpec]:
     layouts = dict.fromkeys(KEY_LAYOUTS.values())
-    return (spec for keys in layouts for design in (few_heads, many_heads, prefill) for spec in design.variants(keys))
+    designs = (few_heads, many_heads, balanced, prefill)
+    return (spec for keys in layouts for design in designs for spec in design.variants(keys))
 
 
 @prepared_by_partition
@@ -74,9 +76,11 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
     )
     fill_sources = [_prepare_source(source, rows) for source in call.sources]
     columns = sum(map(_most_keys, call.sources))
-    shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, partition)
+    may_be_skewed = any(_may_be_skewed(source, rows) for source in call.sources)
+    shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, partition, may_be_skewed)
     parts = schedule(shape, call.batch_invariant)
-    route = prefill.prepare(call, shape._replace(rows=len(parts[0][0])), parts[0][1])
+    workers = parts[-1][1].workers
+    route = None if workers else prefill.prepare(call, shape._replace(rows=len(parts[0][0])), parts[0][1])
     scalars = {"scale_log2": call.scale * _LOG2_E, "heads": heads}
     launches = [
         (
@@ -87,6 +91,7 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
                 num_sources=len(fill_sources),
                 head_groups=plan.head_groups,
                 splits=plan.splits,
+                workers=workers,
                 first_task=part.start * plan.head_groups,
                 end_task=part.stop * plan.head_groups,
                 list=0,
@@ -111,17 +116,19 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
             sources += _NO_SOURCE
         else:
             sources += fill_sources[1](call.extra_cache, call.extra_indices, call.extra_counts, call.extra_batch)
+        scratch = call.out.new_empty(balanced.scratch_bytes(workers, heads), dtype=torch.uint8) if workers else None
         for kernel, plan, fill in launches:
             params = fill(
                 sources=sources,
                 q=fill_q(data=q),
                 q_tail=fill_tail(data=tail),
                 out=fill_out(data=out),
-                sink=address(call.sink),
-                lse=address(call.out_lse),
-                max=address(call.out_max),
+                sink=0 if call.sink is None else call.sink.data_ptr(),
+                lse=0 if call.out_lse is None else call.out_lse.data_ptr(),
+                max=0 if call.out_max is None else call.out_max.data_ptr(),
+                scratch=0 if scratch is None else scratch.data_ptr(),
             )
-            kernel.launch((plan.blocks, 1, 1), plan.threads, plan.shared_bytes, params, plan.splits)
+            kernel.launch((plan.blocks, plan.workers or 1, 1), plan.threads, plan.shared_bytes, params, plan.splits)
 
     return launch
 
@@ -143,6 +150,11 @@ def _most_keys(source: KeySource) -> int:
         return source.indices.shape[1]
     assert source.batch is not None
     return min(source.batch.length_limit(source.cache), INT32_MAX)
+
+
+def _may_be_skewed(source: KeySource, rows: int) -> bool:
+    """Indices bound a row's keys, and a prefill's long runs of like rows are spread over the blocks as they are."""
+    return source.indices is None and source.batch is not None and rows < _LONG_RUN * source.batch.num_requests
 
 
 def _prepare_source(source: KeySource, rows: int) -> Fill:

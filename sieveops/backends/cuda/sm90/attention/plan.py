@@ -42,6 +42,8 @@ PARAMS = Struct(
     end_task=U32,
     list=POINTER,
     groups=GROUPS,
+    workers=I32,
+    scratch=POINTER,
 )
 
 
@@ -53,6 +55,7 @@ class Shape(NamedTuple):
     heads: int
     columns: int
     partition: Partition
+    may_be_skewed: bool = False  # whether a few rows may have far more keys than the rest
 
 
 class Plan(NamedTuple):
@@ -60,11 +63,12 @@ class Plan(NamedTuple):
 
     microseconds: float
     spec: KernelSpec
-    blocks: int
+    blocks: int  # along x
     threads: int
     shared_bytes: int
     head_groups: int
     splits: int  # the size of a cluster
+    workers: int = 0  # along y, in a balanced launch
 
 
 def kernel_spec(design: str, keys: KeyLayout, shared_bytes: int, opcode: str) -> KernelSpec:

@@ -16,16 +16,19 @@
 #include "include/matrix.cuh"
 #include "include/memory.cuh"
 #include "include/registers.cuh"
+#include "sm90/attention/balanced/scratch.cuh"
 #include "sm90/attention/key_source.cuh"
 #include "sm90/attention/prefill/groups.cuh"
 #include "sm90/attention/row_list.cuh"
 
 // A launch takes a range of rows, or what an earlier kernel has listed: rows, or groups that share a gather.
-enum class Tasks { range_of_rows, listed_rows, listed_groups };
+// In a balanced launch, blocks take equal ranges of all rows' keys, and so parts of rows.
+enum class Tasks { range_of_rows, listed_rows, listed_groups, balanced_rows };
 #ifndef TASKS
 #define TASKS range_of_rows
 #endif
-constexpr bool LISTED = Tasks::TASKS != Tasks::range_of_rows;
+constexpr bool BALANCED = Tasks::TASKS == Tasks::balanced_rows;
+constexpr bool LISTED = Tasks::TASKS != Tasks::range_of_rows && !BALANCED;
 constexpr bool GROUPED = Tasks::TASKS == Tasks::listed_groups;
 
 constexpr int VALUE_DIM = 512;
@@ -61,7 +64,21 @@ struct Params {
   u32 first_task, end_task;  // of a range. A list of rows has at most `end_task`
   const int* list;
   Groups groups;
+  int workers;  // in a balanced launch; a worker is a block for each group of heads
+  u8* scratch;
 };
+
+INLINE Scratch scratch_of(const Params& params) { return {params.scratch, params.workers, params.heads}; }
+
+// A balanced grid has the groups of heads along x and the workers along y. Its tasks are numbered by their rows.
+INLINE const Boundary& range_begin(const Params& params) { return scratch_of(params).boundaries[blockIdx.y]; }
+INLINE const Boundary& range_end(const Params& params) { return scratch_of(params).boundaries[blockIdx.y + 1]; }
+
+// From one of a block's tasks to its next.
+INLINE u32 task_step() { return BALANCED ? 1 : gridDim.x; }
+
+// Whether a cluster shares each task.
+INLINE bool is_split(const Params& params) { return !BALANCED && params.splits > 1; }
 
 using mbarrier::PipelineState;
 
@@ -70,9 +87,17 @@ struct Task {
   int row, first_head, split;
 };
 
-// A listed launch may ask these only once its inputs are written.
+// A listed or balanced launch may ask these only once its inputs are written.
 INLINE bool is_task(const Params& params, u32 task_id) {
+  if constexpr (BALANCED) return task_id < range_end(params).row + range_end(params).is_inside_row();
   return task_id < (LISTED ? list_length(params.list) * params.head_groups : params.end_task);
+}
+
+// Every thread calls it first. A block whose tasks an earlier kernel has chosen can prepare nothing, and may have none.
+INLINE bool has_no_task(const Params& params) {
+  if constexpr (!LISTED && !BALANCED) return false;
+  wait_for_inputs();
+  return !is_task(params, BALANCED ? range_begin(params).row : blockIdx.x);
 }
 
 INLINE int row_at(const Params& params, u32 index) {
@@ -90,6 +115,31 @@ INLINE RowHead row_and_head(const Params& params, int row, int head) {
   return {row * (GROUP_HEADS >> shift) + (head >> shift), head & ((1 << shift) - 1)};
 }
 
+// Where a task's results go. A piece of a row goes to scratch, and leaves its sink to balanced/join.cu.
+struct Output {
+  const Params& params;
+  bool is_piece;
+  int row;  // or the piece's slot
+
+  INLINE const float* sink() const { return is_piece ? nullptr : params.sink; }
+  INLINE float* lse() const { return is_piece ? scratch_of(params).lses : params.lse; }
+  INLINE float* max() const { return is_piece ? scratch_of(params).maxima : params.max; }
+  INLINE i64 head_stride() const { return is_piece ? VALUE_DIM : params.out.head_stride; }
+  INLINE u16* at(int head) const {
+    if (is_piece) return scratch_of(params).outs + (static_cast<i64>(row) * params.heads + head) * VALUE_DIM;
+    return params.out.at(row, head);
+  }
+};
+
+INLINE Output output_of(const Params& params, const Task& task) {
+  if constexpr (BALANCED) {
+    const bool continues_row = task.row == range_begin(params).row && range_begin(params).is_inside_row();
+    if (continues_row || task.row == range_end(params).row)
+      return {params, true, Scratch::slot(blockIdx.y, continues_row)};
+  }
+  return {params, false, task.row};
+}
+
 // Heads past the last one repeat it; their results are dropped.
 INLINE const u16* query_at(const Params& params, int task_row, int task_head, int dim) {
   auto [row, head] = row_and_head(params, task_row, task_head);
@@ -99,13 +149,22 @@ INLINE const u16* query_at(const Params& params, int task_row, int task_head, in
 }
 
 // The second cache is dealt from the last block backwards, to even out the remainders.
+template <int KEYS>
 INLINE u32 first_tile_of(const Params& params, const Task& task, int source) {
+  if constexpr (BALANCED) return task.row == range_begin(params).row ? range_begin(params).columns[source] / KEYS : 0;
   return source ? params.splits - 1 - task.split : task.split;
+}
+
+// Those of a row's columns that do not lie past this block's range.
+INLINE u32 columns_in_range(const Params& params, const Task& task, int source, u32 columns) {
+  return BALANCED && task.row == range_end(params).row ? min(columns, range_end(params).columns[source]) : columns;
 }
 
 template <int KEYS>
 INLINE int tiles_of(const Params& params, const Task& task, int source, u32 columns) {
-  return (ceil_div<u32>(columns, KEYS) + params.splits - 1 - first_tile_of(params, task, source)) / params.splits;
+  if constexpr (BALANCED)
+    return max(static_cast<int>(ceil_div<u32>(columns, KEYS) - first_tile_of<KEYS>(params, task, source)), 0);
+  return (ceil_div<u32>(columns, KEYS) + params.splits - 1 - first_tile_of<KEYS>(params, task, source)) / params.splits;
 }
 
 // The distance from a record to its scales, where those lie apart.
@@ -119,7 +178,7 @@ INLINE u32 pack_elements(float low, float high) {
 
 // Starts the chain of index, table entry and key from L2 instead of memory. L2 is coherent, so this may run before
 // the inputs are written.
-template <int HEADS, int THREADS>
+template <int HEADS, int GROUP>
 INLINE void prefetch_inputs(const Params& params, const Task& task) {
   constexpr int INTS_PER_LINE = 32, LINES_PER_HEAD = KEY_DIM / 64;
   const KeySource& source = params.sources[0];
@@ -131,6 +190,6 @@ INLINE void prefetch_inputs(const Params& params, const Task& task) {
     memory::prefetch(batch.table + request * batch.table_stride + entry);
     if (entry == 0) memory::prefetch(batch.lengths + (batch.compress_ratio ? request : task.row));
   }
-  for (int line = threadIdx.x; line < HEADS * LINES_PER_HEAD; line += THREADS)
+  for (int line = threadIdx.x; line < HEADS * LINES_PER_HEAD; line += GROUP)
     memory::prefetch(query_at(params, task.row, task.first_head + line / LINES_PER_HEAD, line % LINES_PER_HEAD * 64));
 }

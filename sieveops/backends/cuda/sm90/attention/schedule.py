@@ -2,8 +2,12 @@
 
 from functools import lru_cache
 
-from sieveops.backends.cuda.sm90.attention import few_heads, many_heads
+from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads
 from sieveops.backends.cuda.sm90.attention.plan import Plan, Shape
+
+# Balancing costs 4 to 10 us, which is worth it where one block could be left with this many columns.
+_COLUMNS_TO_BALANCE = 4096
+_WIDE_SPLIT = 8  # a few rows, each over so many blocks, are near enough to balance
 
 Schedule = tuple[tuple[range, Plan], ...]  # each launch's rows and plan
 
@@ -13,6 +17,8 @@ def schedule(shape: Shape, batch_invariant: bool) -> Schedule:
     if batch_invariant:
         return ((range(shape.rows), (few_heads if shape.heads <= 32 else many_heads).invariant_plan(shape)),)
     whole = _fastest(shape, range(shape.rows))
+    if _needs_balance(shape, whole[1]) and (steps := balanced.plans(shape)):
+        return tuple((range(shape.rows), plan) for plan in steps)
     options: list[Schedule] = [(whole,)]
     # The rows that would leave most SMs idle in the last wave may go faster in a launch of their own, split over keys.
     sms = shape.partition.sms
@@ -22,6 +28,11 @@ def schedule(shape: Shape, batch_invariant: bool) -> Schedule:
         if in_full_waves and 0 < (shape.rows - in_full_waves) * head_groups <= most_left:
             options.append((_fastest(shape, range(in_full_waves)), _fastest(shape, range(in_full_waves, shape.rows))))
     return min(options, key=lambda option: sum(plan.microseconds for _, plan in option))
+
+
+def _needs_balance(shape: Shape, plan: Plan) -> bool:
+    is_spread = plan.splits >= _WIDE_SPLIT and plan.blocks <= shape.partition.sms
+    return shape.may_be_skewed and not is_spread and shape.columns >= _COLUMNS_TO_BALANCE * plan.splits
 
 
 def _fastest(shape: Shape, rows: range) -> tuple[range, Plan]:

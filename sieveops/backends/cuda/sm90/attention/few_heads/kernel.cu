@@ -45,7 +45,7 @@ INLINE int count_tiles(const Params& params, const Task& task, Shared& shared) {
     const RowView view = view_row(source.batch, task.row);
     const u32 columns = trim_padding(source, indices, columns_of(source, view, task.row), view.length, last,
                                      shared.used_by_score_warp, SCORE_BARRIER);
-    tiles += max(tiles_of<TILE>(params, task, which, columns), which == 0);
+    tiles += max(tiles_of<TILE>(params, task, which, columns_in_range(params, task, which, columns)), which == 0);
   }
   return warp::uniform(tiles);
 }
@@ -90,21 +90,18 @@ INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_few_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  if constexpr (LISTED) {
-    wait_for_inputs();
-    if (!is_task(params, blockIdx.x)) return;
-  }
+  if (has_no_task(params)) return;
   const int warp = warp_index();
   if (warp::elect()) init_barriers(shared, warp);
   __syncthreads();
-  if (params.splits > 1) cluster::arrive_relaxed();
+  if (is_split(params)) cluster::arrive_relaxed();
   if (warp >= SCORE_WARPS + VALUE_WARPS) {
     registers::shrink<56>();
     produce_rows(params, shared, warp - SCORE_WARPS - VALUE_WARPS);
-    if (params.splits > 1) cluster::wait();
+    if (is_split(params)) cluster::wait();
   } else if (warp >= SCORE_WARPS) {
     registers::shrink<104>();
-    if (params.splits > 1 && threadIdx.x == SCORE_WARPS * 32) expect_deliveries(shared, params.splits);
+    if (is_split(params) && threadIdx.x == SCORE_WARPS * 32) expect_deliveries(shared, params.splits);
     __syncwarp();
     sum_rows(params, shared, warp - SCORE_WARPS);
   } else {

@@ -66,27 +66,28 @@ INLINE Summary combine_cluster(const Params& params, const Task& task, Shared& s
 
 // The score warps' part.
 INLINE void publish_factors(const Params& params, const Task& task, Shared& shared, u32 parity) {
+  const Output output = output_of(params, task);
   const int head = task.first_head + head_of_octet();
-  const float sink = params.sink && head < params.heads ? params.sink[head] : 0.0f;
+  const float sink = output.sink() && head < params.heads ? output.sink()[head] : 0.0f;
   block::sync(SCORE_BARRIER, SCORE_WARPS * 32);
   const Summary own = combine<1>(shared.scorer_summaries, SCORE_WARPS);
   const bool writes = place_in_octet() == 0;
-  const float2 factors = output_factors(own, params.sink && params.splits == 1, sink);
+  const float2 factors = output_factors(own, output.sink() && params.splits == 1, sink);
   mbarrier::wait(shared.factors_read, parity ^ 1);
   if (writes) shared.factors[head_of_octet()] = factors;
   mbarrier::arrive(shared.factors_ready);
-  const Summary whole = params.splits > 1 ? combine_cluster(params, task, shared, own, sink) : own;
+  const Summary whole = is_split(params) ? combine_cluster(params, task, shared, own, sink) : own;
   if (writes && task.split == 0 && head < params.heads) {
-    const i64 cell = static_cast<i64>(task.row) * params.heads + head;
-    if (params.lse) params.lse[cell] = log_sum_exp(whole.reference, whole.total);
-    if (params.max) params.max[cell] = whole.max * LN_2;
+    const i64 cell = static_cast<i64>(output.row) * params.heads + head;
+    if (output.lse()) output.lse()[cell] = log_sum_exp(whole.reference, whole.total);
+    if (output.max()) output.max()[cell] = whole.max * LN_2;
   }
 }
 
 // A lane has four adjacent dimensions of fp8 values, and two pairs of others.
-INLINE void write_piece(const Params& params, const Task& task, int piece, float4 sums) {
+INLINE void write_piece(const Params& params, const Task& task, const Output& output, int piece, float4 sums) {
   const int head = task.first_head + piece % 2 * 8 + lane_index() / 4, dim = piece / 2 * 16;
-  u16* out = params.out.at(task.row, head) + dim;
+  u16* out = output.at(head) + dim;
   const u32 low = pack_elements(sums.x, sums.y), high = pack_elements(sums.z, sums.w);
   if (head >= params.heads) return;
   if (FP8_DIM == VALUE_DIM || (QUANTIZED && dim < FP8_DIM)) {
@@ -129,14 +130,15 @@ INLINE void add_up_in_cluster(const Params& params, const Task& task, Shared& sh
                 sums.w + shares[i] * parts[i].w};
       }
     }
-    write_piece(params, task, piece, {sums.x * last, sums.y * last, sums.z * last, sums.w * last});
+    write_piece(params, task, output_of(params, task), piece,
+                {sums.x * last, sums.y * last, sums.z * last, sums.w * last});
   }
 }
 
 // The value warps' part.
 INLINE void write_output(const Params& params, const Task& task, Shared& shared, u32 parity, u32 slice,
                          const SliceSums& sums) {
-  if (params.splits > 1) cluster::wait();
+  if (is_split(params)) cluster::wait();
   mbarrier::wait(shared.factors_ready, parity);
   float4 pieces[SLICE_PIECES];
 #pragma unroll
@@ -147,7 +149,8 @@ INLINE void write_output(const Params& params, const Task& task, Shared& shared,
     pieces[i] = {own.x * first * last, own.y * first * last, own.z * first * last, own.w * first * last};
   }
   mbarrier::arrive(shared.factors_read);
-  if (params.splits > 1) return add_up_in_cluster(params, task, shared, slice, pieces);
+  if (is_split(params)) return add_up_in_cluster(params, task, shared, slice, pieces);
+  const Output output = output_of(params, task);
 #pragma unroll
-  for (int i = 0; i < SLICE_PIECES; ++i) write_piece(params, task, slice * SLICE_PIECES + i, pieces[i]);
+  for (int i = 0; i < SLICE_PIECES; ++i) write_piece(params, task, output, slice * SLICE_PIECES + i, pieces[i]);
 }

@@ -89,7 +89,7 @@ INLINE void produce_source(const Params& params, const Task& task, int which, Sh
                            PipelineState& pipeline) {
   const KeySource& source = params.sources[which];
   const u32 tile_stride = params.splits * TILE, stride = TILES_PER_LOOKUP * tile_stride;
-  u32 tile_column = first_tile_of(params, task, which) * TILE;
+  u32 tile_column = first_tile_of<TILE>(params, task, which) * TILE;
   u32 column = tile_column + lane_index() / KEYS_PER_PRODUCER * tile_stride + producer * KEYS_PER_PRODUCER +
                lane_index() % KEYS_PER_PRODUCER;
   const RowInputs inputs(source, task.row, column);
@@ -98,8 +98,9 @@ INLINE void produce_source(const Params& params, const Task& task, int which, Sh
   const u32 last = last_position(params, source, inputs.indices);
   const int count = inputs.count ? *inputs.count : source.width, start = inputs.start ? *inputs.start : 0;
   const RowView view = {0, read_length(source.batch, inputs.length), start, inputs.pages};
-  const u32 columns = trim_padding(source, inputs.indices, usable_columns(source, view.length, count), view.length,
-                                   last, shared.used_by_producer, PRODUCER_BARRIER);
+  const u32 used = trim_padding(source, inputs.indices, usable_columns(source, view.length, count), view.length, last,
+                                shared.used_by_producer, PRODUCER_BARRIER);
+  const u32 columns = columns_in_range(params, task, which, used);
   const u32 end = which ? columns : max(columns, tile_column + 1);
   Location next = look_up(source.batch, view, column < columns ? position : -1);
 #pragma unroll 1

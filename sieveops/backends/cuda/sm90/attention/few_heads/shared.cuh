@@ -95,7 +95,7 @@ struct Shared : BesideTiles {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SPLIT_STAGES >= SCORE_WARPS);
 
-INLINE int pipeline_stages(const Params& params) { return params.splits > 1 ? SPLIT_STAGES : STAGES; }
+INLINE int pipeline_stages(const Params& params) { return is_split(params) ? SPLIT_STAGES : STAGES; }
 
 // Clusters take the tasks in turn. A cluster of several blocks has only one.
 struct Scheduler {
@@ -104,12 +104,13 @@ struct Scheduler {
   u32 listed = 0;  // rows, each of which is one task
   int listed_row = 0;
 
-  INLINE explicit Scheduler(const Params& params) : task_id(cluster::index() + params.first_task) {
+  INLINE explicit Scheduler(const Params& params)
+      : task_id(BALANCED ? range_begin(params).row : cluster::index() + params.first_task) {
     if constexpr (LISTED) listed = list_length(params.list), read_row(params);
   }
-  INLINE bool has_task(const Params& params) const { return task_id < (LISTED ? listed : params.end_task); }
+  INLINE bool has_task(const Params& params) const { return LISTED ? task_id < listed : is_task(params, task_id); }
   INLINE void advance(const Params& params) {
-    task_id += gridDim.x, parity ^= 1;
+    task_id += task_step(), parity ^= 1;
     if constexpr (LISTED) read_row(params);
   }
   // A list of all the rows needs no reading.
@@ -117,6 +118,7 @@ struct Scheduler {
     listed_row = listed == params.end_task || task_id >= listed ? task_id : list_entry(params.list, task_id);
   }
   INLINE Task task(const Params& params) const {
+    if constexpr (BALANCED) return {static_cast<int>(task_id), static_cast<int>(blockIdx.x) * HEADS, 0};
     if constexpr (LISTED) return {listed_row, 0, 0};
     const u32 row = params.head_groups == 1 ? task_id : task_id / params.head_groups;
     return {static_cast<int>(row), static_cast<int>(task_id - row * params.head_groups) * HEADS,

@@ -20,10 +20,7 @@
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  if constexpr (LISTED) {
-    wait_for_inputs();
-    if (!is_task(params, blockIdx.x)) return;
-  }
+  if (has_no_task(params)) return;
   const Task task = task_at(params, first_task(params));
   const int warp = warp_index();
   if (warp < 8) prefetch_inputs<HEADS, 8 * 32>(params, task);
@@ -31,7 +28,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(co
     mbarrier::init(shared.full[lane_index()], 32 * VALUE_WARPS + (QUANTIZED ? 0 : VALUE_WARPS));
     mbarrier::init(shared.weights_ready[lane_index()], 32 * SCORE_WARPS);
   }
-  if (params.splits > 1 && threadIdx.x == 8 * 32) expect_deliveries(params, task, shared);
+  if (is_split(params) && threadIdx.x == 8 * 32) expect_deliveries(params, task, shared);
   wait_for_inputs();
   allow_next_kernel();
   if (warp >= SCORE_WARPS) fetch_queries(params, task, shared_address(shared.stages[0]), warp - SCORE_WARPS);
@@ -45,5 +42,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_many_heads(co
     registers::shrink<160>();
     sum_values(params, shared, warp - SCORE_WARPS);
   }
-  if (params.splits > 1) add_up_pieces(params, task, shared, warp);
+  if (is_split(params)) add_up_pieces(params, task, shared, warp);
 }

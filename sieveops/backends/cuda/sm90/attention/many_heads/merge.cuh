@@ -83,8 +83,8 @@ INLINE void weigh_blocks(const Params& params, const Task& task, Shared& shared,
     }
     whole.total = warp::quad_sum(whole.total);
     if (first_rank == 0 && task.first_head + head < params.heads) {
-      inbox.factors[head] = output_factor(params, task.first_head + head, whole);
-      if (task.split == 0) write_statistics(params, task.row, task.first_head + head, whole);
+      inbox.factors[head] = output_factor(output_of(params, task), task.first_head + head, whole);
+      if (task.split == 0) write_statistics(params, output_of(params, task), task.row, task.first_head + head, whole);
     }
   }
 }

@@ -4,27 +4,29 @@
 #include "sm90/attention/softmax.cuh"
 
 // What a head's sums are multiplied by. An empty head gives 0 whatever its sink.
-INLINE float output_factor(const Params& params, int head, const HeadSummary& summary) {
-  const float share = params.sink ? share_beside_sink(params.sink[head], summary.reference, summary.total) : 1.0f;
+INLINE float output_factor(const Output& output, int head, const HeadSummary& summary) {
+  const float share = output.sink() ? share_beside_sink(output.sink()[head], summary.reference, summary.total) : 1.0f;
   return summary.total == 0.0f ? 0.0f : __fdividef(share, summary.total);
 }
 
-INLINE void write_statistics(const Params& params, int row, int head, const HeadSummary& summary) {
+INLINE void write_statistics(const Params& params, const Output& output, int row, int head,
+                             const HeadSummary& summary) {
   const i64 cell = static_cast<i64>(row) * params.heads + head;
-  if (params.lse) params.lse[cell] = log_sum_exp(summary.reference, summary.total);
-  if (params.max) params.max[cell] = summary.max * LN_2;
+  if (output.lse()) output.lse()[cell] = log_sum_exp(summary.reference, summary.total);
+  if (output.max()) output.max()[cell] = summary.max * LN_2;
 }
 
 // Writes the statistics of a score thread's two heads, for an unsplit row, and returns their output's factors.
 INLINE float2 finish_heads(const Params& params, const Task& task, const Softmax& softmax, int warp) {
+  const Output output = output_of(params, task);
   float factors[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const HeadSummary summary = softmax.summary(i);
     const auto [row, head] = row_and_head(params, task.row, task.first_head + warp * 16 + i * 8 + lane_index() / 4);
     if (head >= params.heads || lane_index() % 4) continue;
-    write_statistics(params, row, head, summary);
-    factors[i] = output_factor(params, head, summary);
+    write_statistics(params, output, GROUPED ? row : output.row, head, summary);
+    factors[i] = output_factor(output, head, summary);
   }
   return {factors[0], factors[1]};
 }
@@ -66,7 +68,8 @@ INLINE void write_sums(const Params& params, const Task& task, u32 stage, const 
   }
   __syncwarp();
   if constexpr (GROUPED) return write_group_sums(params, task.row, first, group, warp / 4);
-  u16* out = params.out.at(task.row, first) + warp / 4 * 256 + lane * 8;
+  const Output output = output_of(params, task);
+  u16* out = output.at(first) + warp / 4 * 256 + lane * 8;
 #pragma unroll 1
   for (int row = 0; row < 16; row += 4) {
     uint4 chunks[4];
@@ -74,7 +77,7 @@ INLINE void write_sums(const Params& params, const Task& task, u32 stage, const 
     for (int i = 0; i < 4; ++i)
       chunks[i] = memory::load_shared(group + (row + i) * ROW_BYTES + (lane ^ (row + i) % 8) * 16);
 #pragma unroll
-    for (int i = 0; i < 4; ++i, out += params.out.head_stride)
+    for (int i = 0; i < 4; ++i, out += output.head_stride())
       if (first + row + i < params.heads) *reinterpret_cast<uint4*>(out) = chunks[i];
   }
   __syncwarp();

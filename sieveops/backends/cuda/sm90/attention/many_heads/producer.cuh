@@ -143,7 +143,7 @@ INLINE void widen_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
 // Widens a group whose copies have landed.
 INLINE void widen_keys(u32 stage, int warp, u32 shifts) {
   __syncwarp();
-#pragma unroll
+#pragma unroll(BALANCED ? 1 : 2)  // interleaved, the two passes spill in that variant
   for (int pass = 0; pass < 2; ++pass)
     widen_pass(stage, warp, pass, registers::fresh_lane_index(), shifts >> 8 * pass & 0xff);
 }

@@ -9,9 +9,12 @@ constexpr int TILE = 64;
 constexpr int STAGES = 3;
 static_assert(HEADS == GROUP_HEADS && TILE == MASKED_KEYS && STAGES - 1 == FEWEST_MASKED_TILES);
 
-INLINE u32 first_task(const Params& params) { return params.first_task + blockIdx.x / params.splits; }
+INLINE u32 first_task(const Params& params) {
+  return BALANCED ? range_begin(params).row : params.first_task + blockIdx.x / params.splits;
+}
 
 INLINE Task task_at(const Params& params, u32 task_id) {
+  if constexpr (BALANCED) return {static_cast<int>(task_id), static_cast<int>(blockIdx.x) * HEADS, 0};
   const int index = task_id / params.head_groups;
   return {row_at(params, index), static_cast<int>(task_id - index * params.head_groups) * HEADS,
           static_cast<int>(cluster::rank())};
@@ -48,7 +51,7 @@ INLINE void find_range(const Params& params, u32 task_id, int which, SourceRange
     // Read beside the length, as most rows are full.
     const int last_position = position_in_column(source, task.row, source.width - 1, source.width);
     range.view = view_row(source.batch, task.row);
-    range.columns = used_columns(source, range.view, task.row, last_position);
+    range.columns = columns_in_range(params, task, which, used_columns(source, range.view, task.row, last_position));
     range.tiles = tiles_of<TILE>(params, task, which, range.columns);
   }
   if (lane_index() == 0) ranges[which] = range;
@@ -57,7 +60,8 @@ INLINE void find_range(const Params& params, u32 task_id, int which, SourceRange
 // Brings a key of the block's first tile into L2, while the queries load.
 INLINE void prefetch_first_tile(const Params& params, const Task& task, int key) {
   const KeySource& source = params.sources[0];
-  const int position = position_in_column(source, task.row, task.split * TILE + key, source.width);
+  const int position =
+      position_in_column(source, task.row, first_tile_of<TILE>(params, task, 0) * TILE + key, source.width);
   const u8* const record = record_at(source, locate(source.batch, view_row(source.batch, task.row), position));
   if (!record) return;
 #pragma unroll
@@ -68,7 +72,7 @@ INLINE void prefetch_first_tile(const Params& params, const Task& task, int key)
 // Empty tiles make up a minimum: one starts the sums, and the next task's ranges must be found before the loads,
 // which run three stages ahead, reach it.
 INLINE int tiles_of_task(const Params& params, u32 task_id, const SourceRanges& ranges) {
-  const int fewest = is_task(params, task_id + gridDim.x) ? STAGES - 1 : 1;
+  const int fewest = is_task(params, task_id + task_step()) ? STAGES - 1 : 1;
   return max(__shfl_sync(FULL_WARP, ranges[0].tiles + ranges[1].tiles, 0), fewest);
 }
 
@@ -97,7 +101,7 @@ class Producer {
 
   INLINE void advance(const Params& params, const SourceRanges (&ranges)[2], int key) {
     if (load == KEYS && --tiles_left == 0) {
-      load = QUERIES, task_id += gridDim.x, side ^= 1;
+      load = QUERIES, task_id += task_step(), side ^= 1;
       task = task_at(params, task_id);
       return;
     }
@@ -119,7 +123,7 @@ class Producer {
   u32 tile = 0, columns = 0;
 
   INLINE void enter(const Params& params, const SourceRanges (&ranges)[2], int source) {
-    which = source, tile = first_tile_of(params, task, source);
+    which = source, tile = first_tile_of<TILE>(params, task, source);
     columns = __shfl_sync(FULL_WARP, ranges[side][source].columns, 0);
   }
 };

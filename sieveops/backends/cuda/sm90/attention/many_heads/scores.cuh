@@ -108,8 +108,8 @@ INLINE Softmax score_tiles(const Params& params, Shared& shared, const Queries& 
 INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
   PipelineState pipeline = {STAGES};
   float2 factors = {};
-  for (u32 task_id = first_task(params), side = 0;; task_id += gridDim.x, side ^= 1) {
-    const u32 next_id = task_id + gridDim.x;
+  for (u32 task_id = first_task(params), side = 0;; task_id += task_step(), side ^= 1) {
+    const u32 next_id = task_id + task_step();
     if (warp < 2 && is_task(params, next_id)) find_range(params, next_id, warp, shared.ranges[side ^ 1]);
     mbarrier::wait(shared.full[pipeline.stage], pipeline.parity);
     if (lane_index() % 4 == 0) shared.factors[pipeline.stage][threadIdx.x / 4] = factors;
@@ -124,7 +124,7 @@ INLINE void score_tasks(const Params& params, Shared& shared, int warp) {
     const u32 first_mask =
         GROUPED ? task_at(params, task_id).row * params.groups.mask_words + mask_word(warp, lane_index() % 4) : 0;
     const Softmax softmax = score_tiles(params, shared, queries, pipeline, tiles, warp, first_mask);
-    if (params.splits > 1) return weigh_blocks(params, task_at(params, task_id), shared, softmax, warp);
+    if (is_split(params)) return weigh_blocks(params, task_at(params, task_id), shared, softmax, warp);
     factors = finish_heads(params, task_at(params, task_id), softmax, warp);
   }
 }

@@ -48,11 +48,11 @@ INLINE void sum_values(const Params& params, Shared& shared, int warp) {
     };
     if (held[0] == QUERIES) {
       release();
-      if (params.splits > 1 && held[-1] == KEYS) break;
+      if (is_split(params) && held[-1] == KEYS) break;
       const float2 factors = await_factors(shared, pipeline);
       if (held[-1] == KEYS) {
         write_sums(params, task_at(params, summed_id), stage, sums, factors, warp);
-        if (!is_task(params, summed_id += gridDim.x)) return;
+        if (!is_task(params, summed_id += task_step())) return;
       }
     }
     if (held[0] == KEYS) {

@@ -56,7 +56,7 @@ class Workspace:
 def listed_launch(spec: KernelSpec, plan: Plan, shape: Shape) -> Callable[..., None]:
     """What launches a variant of an unsplit plan's kernel, given one source, its list and the other `PARAMS`."""
     kernel, no_source = load(spec, shape.partition.device), KEY_SOURCE.zeros
-    fixed = {"groups": GROUPS.zeros, "first_task": 0, "end_task": shape.rows}
+    fixed = {"groups": GROUPS.zeros, "first_task": 0, "end_task": shape.rows, "workers": 0, "scratch": 0}
     fill = PARAMS.partial(num_sources=1, head_groups=plan.head_groups, splits=1, **fixed)
 
     def launch(source: Values, **fields: Any) -> None:
