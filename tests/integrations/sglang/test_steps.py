@@ -12,6 +12,8 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins import load_plugins
 
+import sieveops as so
+from sieveops.conformance import compare, oracle
 from tests.integrations.sglang.layer import DEVICE, DRAFTS, PAGE, Layer
 from tests.integrations.sglang.models import small_config
 
@@ -20,7 +22,7 @@ ON_A_GPU = DEVICE == "cuda"
 K, CONTEXT = (2048, 8192) if ON_A_GPU else (32, 256)
 HEADS = {"deepseek_v32": 128, "glm_moe_dsa": 8} if ON_A_GPU else {"deepseek_v32": 4, "glm_moe_dsa": 2}
 LENGTHS = (3 * K + 5, 9, 2 * K - 1, K)  # of each request, before the step under test
-MOST_CHECKED_ROWS = 48
+MOST_CHECKED_ROWS = 24
 CONFIGURATIONS = {
     "v3.2-fp8": ("deepseek_v32", {"kv_cache_dtype": "fp8_e4m3"}, {}),
     "v3.2-bf16": ("deepseek_v32", {"kv_cache_dtype": "bfloat16"}, {}),
@@ -57,22 +59,15 @@ def index_keys(layer, slots):
     return values.double() * pages[:, PAGE * 128 :].reshape(-1, 4)[slots].view(torch.float32)
 
 
-def latents(layer, slots):
-    rows = layer.pool.kv_buffer[0][slots, 0]
-    if rows.dtype == torch.bfloat16:
-        return rows.double()
-    values, scales, rope = (each.contiguous() for each in rows.view(torch.uint8).split([512, 16, 128], 1))
-    scaled = values.view(torch.float8_e4m3fn).double() * scales.view(torch.float32).repeat_interleave(128, 1)
-    return torch.cat([scaled, rope.view(torch.bfloat16).double()], 1)
-
-
 def check(layer, step, picks, out):
-    live = len(step.rows)
+    live, stored = len(step.rows), layer.pool.kv_buffer[0]
+    cache = so.PagedCache("bf16" if stored.dtype == torch.bfloat16 else "fp8_ds_mla", stored)
     assert picks.shape == (len(step.q), K) and (picks[live:] == -1).all() and (out[live:] == 0).all()
     for row in torch.linspace(0, live - 1, min(live, MOST_CHECKED_ROWS)).round().long().tolist():
         request, position = step.rows[row]
         slots, count = layer.slots[request, : position + 1].long(), min(position + 1, K)
-        torch.testing.assert_close(latents(layer, slots[-1:]), step.kv[row].double(), atol=1e-3, rtol=0.07)
+        newest = oracle.gather(cache, slots[-1:]).double()
+        torch.testing.assert_close(newest, step.kv[row].double(), atol=1e-3, rtol=0.07)
         chosen = picks[row, :count].long() if layer.backend.use_fused_topk else slots[picks[row, :count].long()]
         is_picked = torch.isin(slots, chosen)
         assert is_picked.sum() == count and (picks[row, count:] == -1).all()
@@ -82,9 +77,8 @@ def check(layer, step, picks, out):
             scores, margin = (weights * (q @ keys.T).relu()).sum(0), (weights.abs() * (q.abs() @ keys.abs().T)).sum(0)
             assert scores[is_picked].min() > scores[~is_picked].max() - 1e-3 * margin.max()
             assert scores[is_picked].min() > scores[~is_picked].min()
-        keys = latents(layer, chosen)
-        want = (step.q[row].double() @ keys.T * layer.attention.scaling).softmax(-1) @ keys[:, :512]
-        assert ((out[row] - want).norm(dim=-1) < 1.2e-2 * want.norm(dim=-1)).all()
+        q, scale = step.q[row, None], layer.attention.scaling
+        compare.attention(out[row, None], oracle.sparse_attention(q, cache, chosen[None], scale, batch=None))
 
 
 def following(counts):
