@@ -75,6 +75,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+def test_the_paths_named_exist():
+    named = {path for page in PAGES for path in re.findall(r"`((?:sieveops|tests|ci|examples)/[\w./-]*)`", read(page))}
+    assert named and [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_links_every_page():
     assert [page for page in PAGES[1:] if f"]({page})" not in read("README.md")] == []
 
