@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from sieveops._data.elements import Elements
 from sieveops._ops.block_logits import BlockLogitsCall
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
@@ -23,9 +24,15 @@ _SHAPE = shapes.Shape("blocks.cu", warpgroups=1, passes=1, blocks_per_sm=4, byte
 _WAVES = 4  # of blocks, once rows are too many to fill one evenly
 
 
+def _blocks_per_sm(form: shapes.KeyForm) -> int:
+    """Group scales need more than the 128 registers that four blocks leave a thread."""
+    return _SHAPE.blocks_per_sm - (form.scale_element == Elements.UE8M0)
+
+
 @cache
 def _spec(padded_heads: int, form: shapes.KeyForm) -> KernelSpec:
-    return _SHAPE.spec(padded_heads, torch.float32, form)._replace(name="block_logits", params=_PARAMS)
+    shape = _SHAPE._replace(blocks_per_sm=_blocks_per_sm(form))
+    return shape.spec(padded_heads, torch.float32, form)._replace(name="block_logits", params=_PARAMS)
 
 
 def variants() -> Iterator[KernelSpec]:
@@ -38,7 +45,7 @@ def run(call: BlockLogitsCall, partition: Partition) -> Callable[[BlockLogitsCal
     form = shapes.key_form(call.cache.layout, call.cache._alignment)
     assert form is not None
     kernel = load(_spec(next(each for each in shapes.PADDED_HEADS if each >= heads), form), call.out.get_device())
-    resident = _SHAPE.blocks_per_sm * partition.sms
+    resident = _blocks_per_sm(form) * partition.sms
     splits = resident // rows if _WAVES * rows <= resident else -(-_WAVES * resident // rows)
     splits = min(splits, -(-width // _SHAPE.threads))
     view, shared_bytes = batch_view(call.batch, call.cache, rows), _SHAPE.shared_bytes(1)
