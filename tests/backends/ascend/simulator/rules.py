@@ -83,7 +83,11 @@ def enforced(chip: str) -> Iterator[None]:
 
     def run_under_rules(self, call, *args, **kwargs):
         values = (getattr(call, field.name) for field in dataclasses.fields(call))
-        with Rules(chip, [value for value in values if isinstance(value, PagedCache)]):
+        # A composite's parts are under its rules already.
+        with (
+            Rules(chip, [each for each in values if isinstance(each, PagedCache)]),
+            mock.patch.object(Op, "_run_eagerly", run),
+        ):
             return run(self, call, *args, **kwargs)
 
     with mock.patch.object(Op, "_run_eagerly", run_under_rules):
