@@ -16,6 +16,9 @@
 //   cutoff.members_sent    bytes of all members, or ranges; thread 0      every thread, each round
 #include "topk/rounds.cuh"
 
+// For Blackwell, NVRTC 12 would spill this variant's widest filter.
+constexpr int FILTER_LAYERS = FROM_BATCH && __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ < 13 ? CHUNKS / 2 : CHUNKS;
+
 // The plan is made while the previous kernel still runs, from an extent that is read ahead.
 #if FROM_BATCH
 // The kernel that writes the logits has waited for whatever wrote the batch, and it runs unless all rows are short.
@@ -85,7 +88,7 @@ INLINE u32 select_as_planned(const Params& params, Storage& storage, Extent gues
     return select(copy, scores, bracket_at(storage.sample, ranks)) ? DONE : NOT_LISTED;
   }
   if (plan.path == Plan::LIST) {
-    Filter<CHUNKS> filter(plan.part);
+    Filter<FILTER_LAYERS> filter(plan.part);
     if (UNLIKELY(!take_sample([&] { filter.start(); }))) return NOT_SAMPLED;
     filter.look_ahead();
     rank_pivots(storage.sample, plan.team.warp);
