@@ -1,6 +1,6 @@
 """Sparse attention operators with one meaning on every chip."""
 
-from sieveops import _ascend_setup, dcp, ops, speculative  # noqa: F401
+from sieveops import _ascend_setup, dcp, ops, speculative, train  # noqa: F401
 from sieveops import backends as _builtin
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
@@ -55,6 +55,7 @@ __all__ = [
     "store",
     "to_slots",
     "topk",
+    "train",
     "transform",
     "use_backend",
     "window_indices",

@@ -22,7 +22,7 @@ def tensor(
     """Checks a tensor's type, dtype, device and rank, and returns its shape. `axes` has one letter an axis."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided:
+    if not torch.compiler.is_compiling() and value.layout != torch.strided:  # a traced backward may not ask
         raise TypeError(f"{name} must be a dense tensor, got the layout {value.layout}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must be {_either(dtypes)}, got {value.dtype}")
@@ -88,7 +88,8 @@ def flag(name: str, value: bool) -> bool:
 def refuse_gradient(name: str) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
-            f"{name} requires a gradient, but sieveops is inference-only: detach it or use torch.no_grad()"
+            f"{name} requires a gradient, but this op is inference-only: "
+            "use sieveops.train, or detach it, or use torch.no_grad()"
         )
 
 

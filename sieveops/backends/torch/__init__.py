@@ -6,7 +6,7 @@ from typing import Any
 from sieveops._torch_internals import autocast_off
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
-from sieveops.backends.torch import attention, indices, logits, picks, pools, steps, storage, topk, transforms
+from sieveops.backends.torch import attention, indices, logits, picks, pools, steps, storage, topk, training, transforms
 from sieveops.dispatch import Backend, Combination, Support
 
 
@@ -41,6 +41,12 @@ TORCH_OPS = {
         "return_max",
     ),
     "merge_partials": in_pytorch(attention.merge_partials, "sink"),
+    "attention_target": Serves(training.attention_target),
+    "indexer_scores": Serves(training.indexer_scores),
+    "indexer_scores_backward": Serves(training.indexer_scores_backward, "deterministic"),
+    "sparse_attention_backward": Serves(
+        training.sparse_attention_backward, "counts", "sink", "grad_lse", "deterministic"
+    ),
     "to_slots": in_pytorch(indices.to_slots),
     "window_indices": in_pytorch(indices.window_indices),
     "expand_blocks": in_pytorch(pools.expand_blocks, "tail"),
