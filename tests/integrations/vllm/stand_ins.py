@@ -27,6 +27,8 @@ def install():
         # It warms up other models' kernels, and imports their libraries to do so.
         warm_up = sys.modules["vllm.model_executor.warmup.kernel_warmup"] = ModuleType("kernel_warmup")
         warm_up.kernel_warmup = lambda worker: None
+    if not hasattr(torch.accelerator, "empty_host_cache"):  # an engine calls it as it shuts down
+        torch.accelerator.empty_host_cache = lambda: None
     return None
 
 
