@@ -54,7 +54,10 @@ class Widening:
         self._dim, self._device = shape.keys.key_dim, shape.partition.device
         paying = int(rows * shape.columns / fewest_rows_a_key)
         self.capacity = min(most_keys, paying, scratch_bytes // (2 * self._dim))
-        self.is_worthwhile = self._requests <= THREADS and self.capacity >= (1 if has_table else most_keys)
+        # A row reads a key about once, so only a request of many rows can pay.
+        most_rows = rows - self._requests + 1 if batch and batch.cu_seqlens_q is not None else rows // self._requests
+        has_room = self._requests <= THREADS and self.capacity >= (1 if has_table else most_keys)
+        self.is_worthwhile = has_room and most_rows >= fewest_rows_a_key
         self.words = {"firsts": self._requests, "ends": self._requests, "has_hole": 1}
         self._view, self._widen_spec = batch_view(batch, cache, rows), _widen_spec(shape.keys)
         self._blocks = _WIDEN_BLOCKS_AN_SM * shape.partition.sms
