@@ -28,9 +28,10 @@ test: $(DEV)
 test-chips: $(DEV)
 	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
 
-test-full: $(DEV) test-engines test-nvrtc test-install test-nemo test-oldest-transformers
+test-full: $(DEV) test-engines test-install test-nemo test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
 	PYTHON="$(PYTHON)" ci/ascend --full
+	ci/test-nvrtc "$(RUN)" --full
 
 # torch_npu cannot share an environment with the other tests, so this makes .venv-ascend whatever VENV is.
 test-ascend:

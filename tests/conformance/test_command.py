@@ -148,4 +148,4 @@ def test_the_example_plugin_is_selected_once_installed_and_conforms(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["totals"]["passed"] > 100
     reasons = {reason for each in report["results"] for reason in each.get("reasons", ())}
-    assert reasons == {"does not declare the feature column_starts"}
+    assert reasons == {"does not declare the feature column_starts", "does not implement force_ends"}

@@ -106,7 +106,7 @@ def test_a_new_keyword_is_declined_by_every_backend_and_old_exports_still_load(r
     for old, new in (
         ("\n\n\ndef topk(", "\n    stride: int = 1\n\n\ndef topk("),
         ("    backend: str | None = None,\n", "    backend: str | None = None,\n    stride: int = 1,\n"),
-        ("= TopkCall(", "= TopkCall(stride=stride, "),
+        ("call = TopkCall(", "call = TopkCall(stride=stride, "),
     ):
         assert text.count(old) == 1
         text = text.replace(old, new)

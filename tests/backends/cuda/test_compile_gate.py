@@ -13,17 +13,20 @@ from sieveops.backends.cuda.jit import KernelSpec, compile_kernel, toolchain_pro
 from sieveops.backends.cuda.params import POINTER, Struct
 
 SLOW_PATHS = ("are serialized", "'setmaxnreg' ignored")
-RARE_MACROS = {("KEY_ALIGNMENT", 4), *(("TASKS", tasks) for tasks in ("balanced_rows", "listed_rows", "listed_groups"))}
+KIND_MACROS = ("TASKS", "FP8_DIM", "SCALE_ELEMENT")  # those that choose other code, and not only other sizes
 
 
 def all_kernels():
-    """Other chips and the rarer variants are left to `make test-nvrtc`."""
+    """One Hopper kernel of each kind is quick. `make test-nvrtc` compiles the others."""
+    kinds = set()
     for backend in BACKENDS:
         for chip in backend.chips:
             for spec in backend.variants():
                 label = "-".join([chip, spec.name, *(str(value).removeprefix("codec::") for _, value in spec.defines)])
-                is_usual = chip == "sm90" and RARE_MACROS.isdisjoint(spec.defines)
-                yield pytest.param(spec, chip, id=label, marks=[] if is_usual else [pytest.mark.slow])
+                kind = (spec.source, *map(dict(spec.defines).get, KIND_MACROS))
+                is_quick = chip == "sm90" and kind not in kinds
+                kinds.add(kind)
+                yield pytest.param(spec, chip, id=label, marks=[] if is_quick else [pytest.mark.slow])
 
 
 def disassemble(cubin, folder):

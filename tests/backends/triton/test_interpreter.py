@@ -18,11 +18,13 @@ import sys
 from sieveops import _cli
 from sieveops.backends import triton
 from sieveops.backends.cuda.sm100 import attention, logits
+from sieveops.backends.table import Serves, TableBackend
 from sieveops.dispatch import Support
 
 class Kernels(triton.TritonBackend):
     def __init__(self):
-        self.indexer_logits, self.sparse_attention = logits.run, attention.run
+        ops = {"indexer_logits": logits, "sparse_attention": attention}
+        TableBackend.__init__(self, {op: Serves(module.run, *module.features) for op, module in ops.items()})
 
     def supports_combination(self, combination):
         reasons = (logits if combination.op == "indexer_logits" else attention).objections(combination)

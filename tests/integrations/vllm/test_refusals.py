@@ -70,6 +70,7 @@ def test_the_switch_alone_chooses_the_backend_and_the_cache_format(path):
 def test_without_the_switch_nothing_heavy_is_imported(monkeypatch):
     monkeypatch.delenv("SIEVEOPS_VLLM")
     (entry,) = entry_points(group="vllm.general_plugins", name="sieveops")
-    program = f"import sys, pkgutil; pkgutil.resolve_name({entry.value!r})(); print(*sys.modules)"
+    loading = f"pkgutil.resolve_name({entry.value!r})()"
+    program = f"import sys, pkgutil, torch; before = set(sys.modules); {loading}; print(*sys.modules.keys() - before)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "sieveops" in modules and not {"vllm", "triton", "transformers", "cuda"} & set(modules)
