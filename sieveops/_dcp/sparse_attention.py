@@ -162,11 +162,11 @@ def attend_locally(
     extra = others[0] if others else None
     sent = packet.allocate(heads, q.device)
     out, lse = packet.views(sent)
-    _, local_lse = ops.sparse_attention(
-        q,
-        keys.cache,
-        keys.indices,
-        scale,
+    call = SparseAttentionCall(
+        q=q,
+        cache=keys.cache,
+        indices=keys.indices,
+        scale=scale,
         batch=keys.batch,
         q_rope=q_rope,
         counts=keys.counts,
@@ -178,9 +178,11 @@ def attend_locally(
         batch_invariant=batch_invariant,
         return_lse=True,
         out=out,
-        backend=backend,
+        is_partial=True,
     )
-    lse.copy_(local_lse)
+    SPARSE_ATTENTION(call, backend)
+    assert call.out_lse is not None
+    lse.copy_(call.out_lse)
     return sent
 
 

@@ -41,6 +41,7 @@ class SparseAttentionCall(Record):
     out: Tensor = result()
     out_lse: Tensor | None = result()
     out_max: Tensor | None = result()
+    is_partial: bool = setting(default=False)  # `dcp`'s: the lse only weighs a merge, so its last bits do not matter
 
     @property
     def dim(self) -> int:

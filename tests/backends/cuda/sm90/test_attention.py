@@ -138,13 +138,17 @@ def test_rows_past_the_last_full_wave_get_a_launch_of_their_own(heads):
 
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(("format", "dim"), KEYS)
-def test_lse_near_zero_meets_flashmlas_tolerance(attend, format, dim, splits):
-    """A few keys that score about -1, in values that every format holds exactly."""
+@pytest.mark.parametrize("exact_products", [True, False])
+def test_lse_near_zero_meets_flashmlas_tolerance(attend, format, dim, splits, exact_products):
+    """A few keys that score about -1: in values whose dots are exact in fp32, or through many small inexact terms."""
     cache, slots = filled_cache(format, dim), torch.arange(SLOTS, device="cuda")
     keys = torch.randint(-7, 8, (SLOTS, dim), device="cuda") / 64
     q = (torch.randint(-100, 101, (40, 64, dim), device="cuda") / 1024).to(queries(0, 0, 0, format).dtype)
     keys[:, 0], q[..., 0] = 0.875, -2.5
+    if not exact_products:
+        keys, q = torch.randn_like(keys) / 10 + 0.06, (torch.randn_like(q.float()) / 10 - 0.06).to(q.dtype)
     so.store(cache, keys, slots)
+    keys = so.gather(cache, slots, dtype=torch.float32)[:, :dim]
     indices = torch.randint(0, SLOTS, (40, 200), device="cuda").where(torch.rand(40, 200, device="cuda") < 0.015, -1)
     attend(splits, q, cache, indices, 0.5, batch=None)
     scores = 0.5 * q.double() @ keys[indices].double().mT

@@ -14,7 +14,7 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Fill
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
-from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, prefill
+from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, prefill, refine_lse
 from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM
 from sieveops.backends.cuda.sm90.attention.plan import GROUPS, HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
@@ -59,7 +59,7 @@ def objections(combination: Combination) -> list[str]:
 
 def variants() -> Iterator[KernelSpec]:
     layouts = dict.fromkeys(KEY_LAYOUTS.values())
-    designs = (few_heads, many_heads, balanced, prefill)
+    designs = (few_heads, many_heads, balanced, prefill, refine_lse)
     return (spec for keys in layouts for design in designs for spec in design.variants(keys))
 
 
@@ -81,6 +81,8 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
     parts = schedule(shape, call.batch_invariant)
     workers = parts[-1][1].workers
     route = None if workers else prefill.prepare(call, shape._replace(rows=len(parts[0][0])), parts[0][1])
+    if call.return_lse and not call.is_partial:
+        parts += ((range(rows), refine_lse.plan(shape)),)
     scalars = {"scale_log2": call.scale * _LOG2_E, "heads": heads}
     launches = [
         (
