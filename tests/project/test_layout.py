@@ -82,7 +82,7 @@ def test_private_pytorch_calls_sit_in_one_module():
 
 
 def test_private_triton_calls_sit_in_one_module():
-    public = {"language", "jit", "constexpr_function", "cdiv", "next_power_of_2"}
+    public = {"language", "jit", "constexpr_function", "cdiv", "next_power_of_2", "__version__"}
 
     def uses_them(module):
         nodes = ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8")))

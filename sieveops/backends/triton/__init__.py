@@ -2,15 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from os import environ
 from typing import Any
 
+from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
 from sieveops.backends.triton.lib.chips import OLDEST_CAPABILITY
+from sieveops.backends.triton.lib.shapes import slow_path_notes
 from sieveops.dispatch import Backend, Combination, Hardware, Support
 
 _OLDEST_TRITON = (3, 6)
@@ -63,16 +65,9 @@ def implementation(op: str) -> Callable[[Any, Any], None]:
     return getattr(import_module(f"{__name__}.{_OPS[op][0]}"), op)
 
 
-def _method(op: str) -> Callable[[Any], None]:
-    @cache
-    def load() -> tuple[Any, Any]:
-        return implementation(op), import_module(f"{__name__}.lib.launch").device_for
-
-    def run(call: Any) -> None:
-        function, device_for = load()
-        function(call, device_for(call.device))
-
-    return run
+def prepared(find_function: Callable[[], Callable[[Any, Any], None]]) -> Prepared[Any]:
+    """An op's method, which imports Triton and finds the op's function when it is first called."""
+    return Prepared(lambda call: import_module(f"{__name__}.lib.replay").prepare(find_function(), call))
 
 
 def triton_problem(hardware: Hardware) -> str | None:
@@ -118,7 +113,9 @@ class TritonBackend(TableBackend):
     verification = "run on an H100, with every chip's tile sizes; compiled for the other chips"
 
     def __init__(self) -> None:
-        super().__init__({op: Serves(_method(op), *features) for op, (_, *features) in _OPS.items()})
+        super().__init__(
+            {op: Serves(prepared(partial(implementation, op)), *features) for op, (_, *features) in _OPS.items()}
+        )
 
     def supports_combination(self, combination: Combination) -> Support:
         hardware = combination.hardware
@@ -133,7 +130,7 @@ class TritonBackend(TableBackend):
         if 0 < hardware.capability < OLDEST_CAPABILITY:
             return Support.no(f"needs sm{OLDEST_CAPABILITY} or later, got {hardware.name}")
         problem = triton_problem(hardware)
-        return Support.no(problem) if problem else Support.yes(Priority.TRITON)
+        return Support.no(problem) if problem else Support.yes(Priority.TRITON, slow_path_notes(combination))
 
 
 BACKENDS: list[Backend] = [TritonBackend()]

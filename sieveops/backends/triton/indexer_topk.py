@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import triton
 from torch import Tensor
 
+from sieveops._data.checks import INT32_MAX
 from sieveops._data.chunks import runs_within
 from sieveops.backends.triton.lib.batch_view import view_batch
 from sieveops.backends.triton.lib.launch import Device
@@ -31,16 +32,20 @@ def _usable_bytes(call: IndexerTopkCall) -> int:
     return call.max_workspace_bytes * 15 // 16
 
 
+def cut_into_runs(call: IndexerTopkCall) -> tuple[list[slice], int]:
+    """Runs of rows that fit the workspace, and the width of their logits."""
+    num_rows, heads, dim = call.q.shape
+    width = triton.cdiv(min(call.batch.length_limit(call.cache), INT32_MAX), _LINE) * _LINE
+    # Beside the logits there is first a copy of a misaligned query, and then the selection's scratch.
+    row_bytes = 4 * width + max(heads * dim * call.q.itemsize, topk.shortlist_bytes(width, call.k))
+    return list(runs_within(num_rows, _usable_bytes(call), row_bytes)), width
+
+
 def scored_runs(
     call: IndexerTopkCall, device: Device, scorer: Scorer, unseen_bits: int
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows that fit the workspace, each with its logits, which the next run's overwrite."""
-    num_rows, heads, dim = call.q.shape
-    batch = view_batch(call.batch, call.cache, num_rows)
-    width = triton.cdiv(batch.limit, _LINE) * _LINE
-    # Beside the logits there is first a copy of a misaligned query, and then the selection's scratch.
-    row_bytes = 4 * width + max(heads * dim * call.q.itemsize, topk.shortlist_bytes(width, call.k))
-    runs = list(runs_within(num_rows, _usable_bytes(call), row_bytes))
+    """Each run of rows with its logits, which the next run's overwrite."""
+    (runs, width), batch = cut_into_runs(call), view_batch(call.batch, call.cache, call.q.shape[0])
     scratch = call.weights.new_empty((runs[0].stop, width))
     for rows in runs:
         scores = scratch[: rows.stop - rows.start]

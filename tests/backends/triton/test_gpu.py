@@ -60,7 +60,7 @@ def compile_to_ptx(launch, chip):
 @pytest.fixture
 def posing(chip):
     device = device_for(torch.device("cuda", torch.cuda.current_device()))
-    changes = {"chip": CHIPS[chip], "_compiled": COMPILED[chip]}
+    changes = {"chip": CHIPS[chip], "tuned": {}, "_compiled": COMPILED[chip]}
     if chip in ("sm80", "sm89"):
         changes["compile"] = lambda launch: compile_to_ptx(launch, chip)
     with mock.patch.multiple(device, **changes):

@@ -81,6 +81,28 @@ print("checked")
     assert interpret("-c", program).strip() == "checked"
 
 
+def test_uneven_rows_pass_across_sections_and_runs():
+    """With sections of two rows, and then scratch for a few rows at a time."""
+    program = """
+import torch
+import triton.language as tl
+from sieveops._conformance import builders as build
+from sieveops._conformance.trial import Trial
+from sieveops.backends.triton.attention import run
+from sieveops.backends.triton.lib import balance
+
+balance.SECTION = tl.constexpr(2)
+t = Trial("triton", torch.device("cpu"), "0")
+t.check(build.indexer_logits(t, lengths=(9, 3100, 0, 40, 2100), heads=32))
+t.check(build.topk(t, rows=3, width=42000, k=500, lengths=(300, 42000, 0)))
+t.check(build.sparse_attention(t, format="bf16", dim=64, lengths=(600, 9, 0, 400, 70), pattern="all"))
+run.DEFAULT_SCRATCH_BYTES = 90_000
+t.check(build.sparse_attention(t, format="bf16", dim=64, lengths=(600, 9, 0, 400, 70), pattern="all", extra={}))
+print("checked")
+"""
+    assert interpret("-c", program).strip() == "checked"
+
+
 def test_two_variables_are_all_that_a_user_sets():
     program = """
 import torch, sieveops as so

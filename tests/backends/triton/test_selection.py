@@ -77,3 +77,18 @@ def test_triton_declines_chips_before_ampere():
 )
 def test_unlisted_chip_gets_a_relative_that_asks_for_no_more(name, has_e4m3, shared_bytes):
     assert (chip_for(name).has_e4m3, chip_for(name).shared_bytes) == (has_e4m3, shared_bytes)
+
+
+@pytest.mark.parametrize(
+    ("combination", "changes", "advice"),
+    [
+        (ATTENTION, {"dtype": torch.float32}, "needs a bf16 or fp16 query, got torch.float32"),
+        (ATTENTION, {"extra_cache": LATENT._replace(alignment=8)}, "aligned to 16 bytes, got 8"),
+        (LOGITS, {"dtype": torch.float32}, "got torch.float32 and fp8_index"),
+        (LOGITS, {"op": "indexer_topk", "heads": 129}, "got 129 of 128"),
+    ],
+)
+def test_triton_says_what_keeps_a_call_off_its_tiled_kernels(combination, changes, advice):
+    assert TritonBackend().supports_combination(combination).reasons == ()
+    support = TritonBackend().supports_combination(combination._replace(**changes))
+    assert support and [note.endswith(advice) for note in support.reasons] == [True]

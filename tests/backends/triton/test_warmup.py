@@ -7,13 +7,17 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton import implementation
+from sieveops._cli import main, warmup
+from sieveops.backends.triton import TritonBackend, implementation
 from sieveops.backends.triton.attention import results
+from sieveops.backends.triton.lib import replay
 from sieveops.backends.triton.lib.chips import CHIPS
-from tests.backends.triton.gate.checks import DEMANDING, checked_call, launches_of
+from sieveops.dispatch import Support
+from tests.backends.triton.gate.checks import DEMANDING, Recorder, checked_call, launches_of
 
 ROOT = Path(__file__).parents[3]
 NAMES = ["store", "topk", "logits/fp8", "attention/quantized"]
@@ -77,6 +81,20 @@ so.topk(deep_gemm.fp8_mqa_logits(q, packed, weights, starts, ends), 512, lengths
 flash_mla.flash_mla_sparse_fwd(normal(15, 8, 512), normal(999, 1, 512), picks[:, None], 0.1, attn_sink=sink)
 torch.cuda.synchronize()
 """
+
+
+def test_warmup_launches_every_kernel_that_serving_does(env, monkeypatch):
+    recorder = Recorder(CHIPS["sm90"])
+    monkeypatch.setattr(TritonBackend, "supports_combination", lambda self, combination: Support.yes())
+    monkeypatch.setattr(replay, "prepare", lambda function, _: lambda call: function(call, recorder))
+    monkeypatch.setattr(warmup, "_BATCHES", ((2, 1), (2, 4)))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    env(SIEVEOPS_BACKEND="triton")
+    assert main(["warmup", "--model=deepseek-v4-flash", "--tp=8", "--device=cpu"]) == 0
+    warm, recorder.launches = {launch.variant() for launch in recorder.launches}, []
+    exec(SERVING.replace('"cuda"', '"cpu"'), {})
+    assert recorder.launches
+    assert [launch.kernel.__name__ for launch in recorder.launches if launch.variant() not in warm] == []
 
 
 @pytest.mark.gpu

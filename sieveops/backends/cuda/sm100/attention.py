@@ -1,11 +1,13 @@
-"""`sparse_attention` on Blackwell: which calls it takes. The kernel is in `_attention_kernel`."""
+"""`sparse_attention` on Blackwell: which calls it takes. The kernel is in `attention_kernel`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from sieveops._data.formats import FORMATS
 from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.triton import prepared
 from sieveops.backends.triton.lib.shapes import MAX_FRONT, tiling_objections
-from sieveops.dispatch import Combination, SparseAttentionCall
+from sieveops.dispatch import Combination
 
 features = (
     "q_rope",
@@ -36,8 +38,10 @@ def variants() -> Iterable[KernelSpec]:
     return ()
 
 
-def run(call: SparseAttentionCall) -> None:
+def _function() -> Callable[[Any, Any], None]:
     from sieveops.backends.cuda.sm100.attention_kernel import sparse_attention
-    from sieveops.backends.triton.lib.launch import device_for
 
-    sparse_attention(call, device_for(call.out.device))
+    return sparse_attention
+
+
+run = prepared(_function)

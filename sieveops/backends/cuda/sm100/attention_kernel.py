@@ -1,7 +1,7 @@
 """Sparse attention for tcgen05, as a persistent kernel.
 
 Keys, and then value columns, are the rows of the two products, so both fill 128-row MMA tiles at any head count, and
-the sums fit tensor memory beside the scores. A program loops over (row, block of heads, split) items. TMA brings the
+the sums fit tensor memory beside the scores. A program loops over (row, block of heads, split) tasks. TMA brings the
 query; keys are gathered by ordinary loads, because TMA's gather mode does not exist on Hopper, where this is checked.
 """
 
@@ -9,12 +9,14 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from sieveops._data.key_source import KeySource
 from sieveops.backends.cuda.sm100.descriptors import describe
-from sieveops.backends.triton.attention.kernels import TAIL, attend, split_program
-from sieveops.backends.triton.attention.results import Partials, Picks, Results
-from sieveops.backends.triton.attention.run import Plan, choose_tile, new_lists, run_attention, split_query, tiling_for
+from sieveops.backends.triton.attention.kernels import TAIL, attend
+from sieveops.backends.triton.attention.results import Partials, Results
+from sieveops.backends.triton.attention.run import Plan, choose_tile, run_attention, split_query, tiling_for
+from sieveops.backends.triton.attention.tasks import Picks, Schedule, take_task
 from sieveops.backends.triton.lib.batch_view import BatchView
 from sieveops.backends.triton.lib.cache_view import CacheView, format_of
 from sieveops.backends.triton.lib.chips import AttentionTile, AttentionTiles
@@ -40,13 +42,11 @@ def _plan(call: SparseAttentionCall, source: KeySource, device: Device) -> Plan:
     query = (describe(front, tile.heads, tiling.padded), describe(tail, tile.heads, TAIL.value))
     constants = (format_of(source.cache, device.chip, words=True), tiling)
 
-    def launch(rows: int, splits: int, shared: tuple[Any, ...]) -> Launch:
-        items = rows * head_blocks * splits
-        programs = min(items, device.multiprocessors)
-        arguments = (*query, strided(new_lists(source, programs)), items, splits, *shared)
-        return Launch(_persistent_kernel, (programs,), arguments, constants, tile.warps, tile.stages)
+    def launch(tasks: int, lists: Tensor, shared: tuple[Any, ...]) -> Launch:
+        grid, arguments = (min(tasks, device.multiprocessors),), (*query, strided(lists), tasks, *shared)
+        return Launch(_persistent_kernel, grid, arguments, constants, tile.warps, tile.stages)
 
-    return Plan(head_blocks, device.multiprocessors, True, launch)
+    return Plan(head_blocks, device.multiprocessors // head_blocks, True, launch)
 
 
 @triton.jit
@@ -54,23 +54,23 @@ def _persistent_kernel(
     q_front: tl.tensor_descriptor,
     q_tail: tl.tensor_descriptor,
     lists: Strided,
-    items: tl.tensor,
-    splits: tl.tensor,
+    tasks: tl.tensor,
     cache: CacheView,
     batch: BatchView,
     picks: Picks,
     factor: tl.tensor,
     results: Results,
     partials: Partials,
+    schedule: Schedule,
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = TILING.heads
     PADDED: tl.constexpr = TILING.padded
     slots = row_of(lists, tl.program_id(0))
-    for item in span(tl.program_id(0), items, tl.num_programs(0)):
-        row, first_head = split_program(item // splits, results, partials, HEADS)
-        front = q_front.load([row, first_head, 0]).reshape(HEADS, PADDED)
-        query = (front, q_tail.load([row, first_head, 0]).reshape(HEADS, TAIL) if TILING.tail else front)
-        heads, split = first_head + tl.arange(0, HEADS), item % splits
-        attend(query, cache, batch, picks, factor, results, partials, row, heads, split, splits, slots, FORMAT, TILING)
+    for number in span(tl.program_id(0), tasks, tl.num_programs(0)):
+        task = take_task(number, batch, picks, results, partials, schedule, HEADS)
+        if task.row >= 0:
+            front = q_front.load([task.row, task.first_head, 0]).reshape(HEADS, PADDED)
+            tail = q_tail.load([task.row, task.first_head, 0]).reshape(HEADS, TAIL) if TILING.tail else front
+            attend((front, tail), cache, batch, picks, factor, results, partials, task, slots, FORMAT, TILING)

@@ -1,12 +1,13 @@
 """`indexer_topk` on Blackwell: the Triton logits, then the CUDA selection, for each run of rows that fits."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from sieveops.backends.cuda import topk
-from sieveops.backends.cuda.batch_view import batch_view
+from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
+from sieveops.backends.cuda.partition import Partition, prepared_by_partition
 from sieveops.backends.cuda.sm100 import logits
-from sieveops.dispatch import Combination, IndexerTopkCall
+from sieveops.dispatch import Combination, IndexerLogitsCall, IndexerTopkCall
 
 features = ("return_scores",)
 
@@ -19,7 +20,32 @@ def variants() -> Iterable[KernelSpec]:
     return topk.TOPK_OPS["topk"].variants()
 
 
-def run(call: IndexerTopkCall) -> None:
+@prepared_by_partition
+def run(call: IndexerTopkCall, partition: Partition) -> Callable[[IndexerTopkCall], None]:
+    from sieveops.backends.triton.indexer_topk import cut_into_runs
+
+    rows, (runs, width) = call.q.shape[0], cut_into_runs(call)
+    if len(runs) > 1:
+        return _run_in_parts
+
+    def scoring_of(call: IndexerTopkCall) -> IndexerLogitsCall:
+        out = call.weights.new_empty(rows, width)
+        return IndexerLogitsCall(
+            q=call.q, weights=call.weights, cache=call.cache, batch=call.batch, clean=False, out=out
+        )
+
+    like, first_view = scoring_of(call), batch_view(call.batch, call.cache, rows)
+    score, select = logits.run.prepare(like), topk.prepare_seen(like.out, call.k, call.out, call.out_scores, partition)
+
+    def launch(call: IndexerTopkCall) -> None:
+        scoring = scoring_of(call)
+        score(scoring)
+        select(scoring.out, with_tensors_of(call.batch, first_view), call.out, call.out_scores)
+
+    return launch
+
+
+def _run_in_parts(call: IndexerTopkCall) -> None:
     from sieveops.backends.cuda.sm100.logits_kernel import score
     from sieveops.backends.triton.indexer_topk import scored_runs
     from sieveops.backends.triton.lib.launch import device_for

@@ -1,6 +1,7 @@
-"""`indexer_logits` on Blackwell: which calls it takes. The kernel is in `_logits_kernel`."""
+"""`indexer_logits` on Blackwell: which calls it takes. The kernel is in `logits_kernel`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -8,8 +9,9 @@ from sieveops._data.elements import E4M3
 from sieveops._data.formats import FORMATS
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm100.boxes import SMALLEST_BOX
+from sieveops.backends.triton import prepared
 from sieveops.backends.triton.lib.shapes import INDEX_DIMS, alignment_objections
-from sieveops.dispatch import Combination, IndexerLogitsCall
+from sieveops.dispatch import Combination
 
 features = ("out_dtype",)
 
@@ -41,8 +43,10 @@ def variants() -> Iterable[KernelSpec]:
     return ()
 
 
-def run(call: IndexerLogitsCall) -> None:
+def _function() -> Callable[[Any, Any], None]:
     from sieveops.backends.cuda.sm100.logits_kernel import indexer_logits
-    from sieveops.backends.triton.lib.launch import device_for
 
-    indexer_logits(call, device_for(call.out.device))
+    return indexer_logits
+
+
+run = prepared(_function)

@@ -10,11 +10,12 @@ import triton.language as tl
 
 from sieveops.backends.cuda.sm100.boxes import SMALLEST_BOX
 from sieveops.backends.cuda.sm100.descriptors import describe
+from sieveops.backends.triton.lib.balance import Deal, count_programs
 from sieveops.backends.triton.lib.batch_view import BatchView, Context, Tokens, locate
 from sieveops.backends.triton.lib.cache_view import CacheView, format_of, load_scales, view_cache
 from sieveops.backends.triton.lib.chips import LogitsTile
 from sieveops.backends.triton.lib.codec import decode, operand_type
-from sieveops.backends.triton.lib.language import ceil_div, narrow, span
+from sieveops.backends.triton.lib.language import narrow, span
 from sieveops.backends.triton.lib.launch import Device, Launch
 from sieveops.backends.triton.lib.shapes import operand_dtype
 from sieveops.backends.triton.lib.tensor_view import aligned, realigned, strided
@@ -48,10 +49,11 @@ def score(
     scoring = portable.scoring_for(q, cache.page_size, batch, operand, TILE.keys, TILE)
     count, group_rows = q.shape[0], portable.size_groups(batch, scoring)
     groups = triton.cdiv(count, group_rows)
-    splits = portable.count_splits(groups, batch, logits, TILE.keys, _ITEMS * device.multiprocessors)
+    deal = portable.deal_groups(groups, batch, logits, TILE.keys, _ITEMS * device.multiprocessors)
+    items = count_programs(deal)
     queries = Queries(aligned(q), strided(call.weights[rows]), q.shape[1], count)
-    arguments = (queries, view_cache(cache), describe(keys, box, cache.dim), batch, logits, group_rows, splits)
-    grid = (min(groups * splits, TILE.programs * device.multiprocessors),)
+    arguments = (queries, view_cache(cache), describe(keys, box, cache.dim), batch, logits, group_rows, deal, items)
+    grid = (min(items, TILE.programs * device.multiprocessors),)
     constants = (format_of(cache, device.chip), scoring)
     device.run(Launch(_persistent_kernel, grid, arguments, constants, TILE.warps, TILE.stages))
 
@@ -108,11 +110,10 @@ def _persistent_kernel(
     batch: BatchView,
     logits: Logits,
     group_rows: tl.tensor,
-    splits: tl.tensor,
+    deal: Deal,
+    items: tl.tensor,
     FORMAT: tl.constexpr,
     SCORING: tl.constexpr,
 ) -> None:
-    groups = ceil_div(queries.num_rows, group_rows)
-    for item in span(tl.program_id(0), groups * splits, tl.num_programs(0)):
-        group, split = item % groups, item // groups
-        score_group(queries, cache, keys, batch, logits, group, group_rows, split, splits, _copy_keys, FORMAT, SCORING)
+    for item in span(tl.program_id(0), items, tl.num_programs(0)):
+        score_group(queries, cache, keys, batch, logits, group_rows, deal, item, _copy_keys, FORMAT, SCORING)

@@ -11,14 +11,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton.attention.results import (
-    Partials,
-    Picks,
-    Results,
-    count_columns,
-    load_positions,
-    store_columns,
-)
+from sieveops.backends.triton.attention.results import Partials, Results, store_columns
+from sieveops.backends.triton.attention.tasks import Picks, Schedule, Task, count_columns, load_positions, take_task
 from sieveops.backends.triton.lib.batch_view import (
     BatchView,
     Context,
@@ -30,6 +24,7 @@ from sieveops.backends.triton.lib.batch_view import (
     tokens_at,
 )
 from sieveops.backends.triton.lib.cache_view import CacheView, dequantize, fetch_latent, load_rope, load_rows
+from sieveops.backends.triton.lib.codec import elements_in
 from sieveops.backends.triton.lib.language import (
     INTERPRETED,
     MINUS_INFINITY,
@@ -39,12 +34,11 @@ from sieveops.backends.triton.lib.language import (
     narrow,
     opaque,
     span,
-    split_range,
 )
 from sieveops.backends.triton.lib.products import general_products
 from sieveops.backends.triton.lib.shapes import MAX_TAIL
 from sieveops.backends.triton.lib.softmax import advance
-from sieveops.backends.triton.lib.tensor_view import Aligned, Strided, vectors_at
+from sieveops.backends.triton.lib.tensor_view import Aligned, Strided, row_of, vectors_at
 
 TAIL = tl.constexpr(MAX_TAIL)
 LISTED = tl.constexpr(1024)  # the most slots in a program's list
@@ -62,6 +56,8 @@ class Tiling:
     keys_first: bool
     prefetch: bool
     pinned: bool
+    ahead: bool
+    late_sum: bool
     front: int
     padded: int
     tail: int
@@ -69,11 +65,9 @@ class Tiling:
 
 
 @triton.jit
-def _list_slots(
-    picks: Picks, context: Context, paging: Paging, row: tl.tensor, first: tl.tensor, stop: tl.tensor, slots: tl.tensor
-) -> tl.tensor:
-    """Lists the slots that a run of columns attends to, in order, and returns their number."""
-    tokens = locate(context, paging, load_positions(picks, row, first + tl.arange(0, LISTED), stop))
+def _list_slots(context: Context, paging: Paging, positions: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """Lists the slots of the valid positions, in order, and returns their number."""
+    tokens = locate(context, paging, positions)
     marks = tokens.valid.to(tl.int32)
     tl.debug_barrier()
     tl.store(slots + (tl.cumsum(marks, 0) - 1), slots_of(paging, tokens), tokens.valid)
@@ -93,8 +87,12 @@ def _listed_tokens(cache: CacheView, slots: tl.tensor) -> Tokens:
 
 
 @triton.jit
-def _load_front(cache: CacheView, slots: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    fetched = fetch_latent(cache, _listed_tokens(cache, slots), 0, TILING.front, TILING.padded, FORMAT)
+def _fetch_front(cache: CacheView, slots: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+    return fetch_latent(cache, _listed_tokens(cache, slots), 0, TILING.front, TILING.padded, FORMAT)
+
+
+@triton.jit
+def _decode_front(fetched: tl.tuple, FORMAT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     front = dequantize(fetched, TILING.dtype, TILING.padded, FORMAT)
     if TILING.pinned and FORMAT.scale is not None:
         # Triton would otherwise move the stored bytes to both products' layouts, and decode them twice.
@@ -116,11 +114,15 @@ def _load_tail(cache: CacheView, slots: tl.tensor, FORMAT: tl.constexpr, TILING:
 
 
 @triton.jit
-def _prefetch(cache: CacheView, slots: tl.tensor, size: tl.tensor, first: tl.tensor, TILING: tl.constexpr) -> None:
+def _prefetch(
+    cache: CacheView, slots: tl.tensor, size: tl.tensor, first: tl.tensor, FORMAT: tl.constexpr, TILING: tl.constexpr
+) -> None:
     """Asks L2 for eight evenly spaced pieces of each key of a tile."""
     pieces = tl.arange(0, 8 * TILING.keys)
     tokens = _listed_tokens(cache, _read_slots(slots, size, first + pieces // 8))
-    pointers = vectors_at(cache.latent, tokens.pages, tokens.offsets) + pieces % 8 * (TILING.front - 1) // 7
+    UNIT: tl.constexpr = cache.latent.base.dtype.element_ty
+    LAST: tl.constexpr = TILING.front // elements_in(UNIT.primitive_bitwidth, FORMAT.latent) - 1
+    pointers = vectors_at(cache.latent, tokens.pages, tokens.offsets) + pieces % 8 * LAST // 7
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
@@ -149,10 +151,7 @@ def attend(
     factor: tl.tensor,
     results: Results,
     partials: Partials,
-    row: tl.tensor,
-    heads: tl.tensor,
-    split: tl.tensor,
-    splits: tl.tensor,
+    task: Task,
     slots: tl.tensor,
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
@@ -161,30 +160,43 @@ def attend(
     KEYS_FIRST: tl.constexpr = TILING.keys_first
     KEY_AXIS: tl.constexpr = 0 if KEYS_FIRST else 1
     TAIL_IS_VALUE: tl.constexpr = TILING.value_dim > TILING.front
+    AHEAD: tl.constexpr = TILING.ahead and FORMAT.words
     HEADS: tl.constexpr = TILING.heads
     KEYS: tl.constexpr = TILING.keys
     PADDED: tl.constexpr = TILING.padded
+    row, heads = task.row, task.first_head + tl.arange(0, HEADS)
     context = context_of(batch, row)
     count = count_columns(picks, context, cache.paging, row)
-    begin, end = split_range(ceil_div(count, KEYS), split, splits)
-    stop = tl.minimum(end.to(tl.int64) * KEYS, count).to(tl.int32)
+    own_tiles = ceil_div(ceil_div(count, KEYS) - task.split, task.splits)
 
     row_max, row_sum = tl.full((HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((HEADS,), tl.float32)
     front_sum, tail_sum = tl.zeros((HEADS, PADDED), tl.float32), tl.zeros((HEADS, TAIL), tl.float32)
+    if TILING.late_sum:
+        row_sum = tl.zeros((KEYS, HEADS) if KEYS_FIRST else (HEADS, KEYS), tl.float32)
     if KEYS_FIRST:
         front_sum, tail_sum = tl.trans(front_sum), tl.trans(tail_sum)
-    for run in span(0, ceil_div(end - begin, LISTED // KEYS)):
-        size = _list_slots(picks, context, cache.paging, row, begin * KEYS + run * LISTED, stop, slots)
+    for first_tile in span(0, own_tiles, LISTED // KEYS):
+        tiles = first_tile + tl.arange(0, LISTED) // KEYS
+        columns = tl.where(
+            tiles < own_tiles, (tiles * task.splits + task.split) * KEYS + tl.arange(0, LISTED) % KEYS, -1
+        )
+        size = _list_slots(context, cache.paging, load_positions(picks, row, columns, count), slots)
         if size > 0:
             # Triton's pipeline brings the fronts. Tails come a tile ahead in registers, which spares it their buffers.
             upcoming = _read_slots(slots, size, tl.arange(0, KEYS))
             tail = _load_tail(cache, upcoming, FORMAT, TILING)
+            if AHEAD:
+                fetched = _fetch_front(cache, upcoming, FORMAT, TILING)
             # Hoisted out of the loop, the matrix descriptors would take the registers that the sums need.
             for first in span(0, size, KEYS, num_stages=TILING.stages, disable_licm=True):
-                front = _load_front(cache, upcoming, FORMAT, TILING)
+                if not AHEAD:
+                    fetched = _fetch_front(cache, upcoming, FORMAT, TILING)
+                front = _decode_front(fetched, FORMAT, TILING)
                 upcoming = _read_slots(slots, size, first + KEYS + tl.arange(0, KEYS))
-                if TILING.prefetch and not INTERPRETED:
-                    _prefetch(cache, slots, size, first + KEYS, TILING)
+                if AHEAD:
+                    fetched = _fetch_front(cache, upcoming, FORMAT, TILING)
+                elif TILING.prefetch and not INTERPRETED:
+                    _prefetch(cache, slots, size, first + KEYS, FORMAT, TILING)
 
                 # A branch hides that this product feeds another. Triton would give each warpgroup all of it to do.
                 weights = tl.zeros((KEYS, HEADS) if KEYS_FIRST else (HEADS, KEYS), TILING.dtype)
@@ -205,14 +217,15 @@ def attend(
 
     if KEYS_FIRST:
         front_sum, tail_sum = tl.trans(front_sum), tl.trans(tail_sum)
+    if TILING.late_sum:
+        row_sum = tl.sum(row_sum, KEY_AXIS)
     FRONT_VALUES: tl.constexpr = TILING.front if TAIL_IS_VALUE else TILING.value_dim
     front_columns, tail_columns = tl.arange(0, TILING.padded), TILING.front + tl.arange(0, TAIL)
-    store_columns(
-        results, partials, row, heads, split, (front_sum, row_max, row_sum), front_columns, FRONT_VALUES, True
-    )
+    softmax = (front_sum, row_max, row_sum)
+    store_columns(results, partials, row, heads, task.slot, softmax, front_columns, FRONT_VALUES, True)
     if TAIL_IS_VALUE:
         softmax = (tail_sum, row_max, row_sum)
-        store_columns(results, partials, row, heads, split, softmax, tail_columns, TILING.value_dim, False)
+        store_columns(results, partials, row, heads, task.slot, softmax, tail_columns, TILING.value_dim, False)
 
 
 @triton.jit
@@ -221,13 +234,6 @@ def _load_query(
 ) -> tl.tensor:
     columns = tl.arange(0, WIDTH)[None, :]
     return tl.load(vectors_at(q, row, heads)[:, None] + columns, (heads < num_heads)[:, None] & (columns < COUNT), 0)
-
-
-@triton.jit
-def split_program(number: tl.tensor, results: Results, partials: Partials, HEADS: tl.constexpr) -> tl.tuple:
-    """A program's row and first head. A row's programs are adjacent, so that they find its keys in L2."""
-    head_blocks = ceil_div(results.num_heads, HEADS)
-    return partials.first_row + number // head_blocks, number % head_blocks * HEADS
 
 
 @triton.jit
@@ -241,17 +247,16 @@ def tiled_kernel(
     factor: tl.tensor,
     results: Results,
     partials: Partials,
+    schedule: Schedule,
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    row, first_head = split_program(tl.program_id(0), results, partials, TILING.heads)
-    heads, split, splits = first_head + tl.arange(0, TILING.heads), tl.program_id(1), tl.num_programs(1)
-    front = _load_query(q_front, row, heads, results.num_heads, TILING.front, TILING.padded)
-    tail = _load_query(q_tail, row, heads, results.num_heads, TILING.tail, TAIL)
-    slots = vectors_at(lists, tl.program_id(0), split)
-    attend(
-        (front, tail), cache, batch, picks, factor, results, partials, row, heads, split, splits, slots, FORMAT, TILING
-    )
+    task = take_task(tl.program_id(0), batch, picks, results, partials, schedule, TILING.heads)
+    if task.row >= 0:
+        heads, slots = task.first_head + tl.arange(0, TILING.heads), row_of(lists, tl.program_id(0))
+        front = _load_query(q_front, task.row, heads, results.num_heads, TILING.front, TILING.padded)
+        tail = _load_query(q_tail, task.row, heads, results.num_heads, TILING.tail, TAIL)
+        attend((front, tail), cache, batch, picks, factor, results, partials, task, slots, FORMAT, TILING)
 
 
 @triton.jit
@@ -265,6 +270,7 @@ def general_kernel(
     factor: tl.tensor,
     results: Results,
     partials: Partials,
+    schedule: Schedule,
     FORMAT: tl.constexpr,
     QUERY: tl.constexpr,
     KEYS: tl.constexpr,
@@ -272,22 +278,24 @@ def general_kernel(
     VALUES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    row, first_head = split_program(tl.program_id(0), results, partials, GENERAL_HEADS)
-    heads, split, first_value = first_head + tl.arange(0, GENERAL_HEADS), tl.program_id(1), tl.program_id(2) * VALUES
-    context = context_of(batch, row)
-    count = count_columns(picks, context, cache.paging, row)
-    begin, end = split_range(ceil_div(count, KEYS), split, tl.num_programs(1))
-    row_max, row_sum = tl.full((GENERAL_HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((GENERAL_HEADS,), tl.float32)
-    weighted = tl.zeros((VALUES, GENERAL_HEADS), tl.float32)
-    for tile in span(begin, end):
-        positions = load_positions(picks, row, tile * KEYS + tl.arange(0, KEYS), count)
-        tokens = locate(context, cache.paging, positions)
-        products = general_products(
-            q, row, heads, results.num_heads, dim, cache, tokens, QUERY, COLUMNS, PRECISION, FORMAT
-        )
-        scores = tl.where(tokens.valid[:, None], products * factor, MINUS_INFINITY)
-        weights, decay, row_max, row_sum = advance(scores, row_max, row_sum, 0)
-        values = load_rows(cache, tokens, first_value, value_dim, VALUES, FORMAT)
-        weighted = weighted * decay[None, :] + dot(tl.trans(values), weights, None, PRECISION)
-    softmax, columns = (tl.trans(weighted), row_max, row_sum), first_value + tl.arange(0, VALUES)
-    store_columns(results, partials, row, heads, split, softmax, columns, value_dim, first_value == 0)
+    row, first_head, split, splits, slot = take_task(
+        tl.program_id(0), batch, picks, results, partials, schedule, GENERAL_HEADS
+    )
+    heads, first_value = first_head + tl.arange(0, GENERAL_HEADS), tl.program_id(1) * VALUES
+    if row >= 0:
+        context = context_of(batch, row)
+        count = count_columns(picks, context, cache.paging, row)
+        row_max, row_sum = tl.full((GENERAL_HEADS,), MINUS_INFINITY, tl.float32), tl.zeros((GENERAL_HEADS,), tl.float32)
+        weighted = tl.zeros((VALUES, GENERAL_HEADS), tl.float32)
+        for tile in span(split, ceil_div(count, KEYS), splits):
+            positions = load_positions(picks, row, tile * KEYS + tl.arange(0, KEYS), count)
+            tokens = locate(context, cache.paging, positions)
+            products = general_products(
+                q, row, heads, results.num_heads, dim, cache, tokens, QUERY, COLUMNS, PRECISION, FORMAT
+            )
+            scores = tl.where(tokens.valid[:, None], products * factor, MINUS_INFINITY)
+            weights, decay, row_max, row_sum = advance(scores, row_max, row_sum, 0)
+            values = load_rows(cache, tokens, first_value, value_dim, VALUES, FORMAT)
+            weighted = weighted * decay[None, :] + dot(tl.trans(values), weights, None, PRECISION)
+        softmax, columns = (tl.trans(weighted), row_max, row_sum), first_value + tl.arange(0, VALUES)
+        store_columns(results, partials, row, heads, slot, softmax, columns, value_dim, first_value == 0)

@@ -1,24 +1,13 @@
-"""What attention's kernels share: walking a row's indices, and writing its softmax, finished or partial."""
+"""Writes attention's softmaxes: finished, or as partials to be joined."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from sieveops.backends.triton.lib.batch_view import Context, Paging
 from sieveops.backends.triton.lib.language import MINUS_INFINITY, only_if, store_float
 from sieveops.backends.triton.lib.softmax import LN_2, LOG2_E
-from sieveops.backends.triton.lib.tensor_view import row_of, vectors_at
-
-
-class Picks(NamedTuple):
-    """The indices to attend to. Without them, column c stands for position c."""
-
-    indices: Any
-    counts: Any
-    width: Any
-    has_indices: Any
-    has_counts: Any
+from sieveops.backends.triton.lib.tensor_view import vectors_at
 
 
 class Results(NamedTuple):
@@ -35,32 +24,17 @@ class Results(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """Unfinished fp32 softmaxes, `[rows x heads, splits, ...]`, of the batch's rows from `first_row`.
+    """Unfinished fp32 softmaxes, `[slots, heads, ...]`, of the batch's rows from `first_row`.
 
-    A launch fills the splits from `first_split`. With one split in all, it finishes the rows instead.
+    `ranges [rows, caches, 2]` holds the first of a row's slots for a cache, and their number. A row with one cache and
+    one split is finished at once, and has no slot.
     """
 
     sums: Any
     statistics: Any  # the maximum, then the sum
+    ranges: Any
     first_row: Any
-    first_split: Any
-    num_splits: Any
-
-
-@triton.jit
-def count_columns(picks: Picks, context: Context, paging: Paging, row: tl.tensor) -> tl.tensor:
-    stored = paging.num_pages.to(tl.int64) * paging.page_size - context.start
-    reach = tl.where(context.has_table, context.length, tl.maximum(tl.minimum(stored, context.length), 0).to(tl.int32))
-    count = tl.where((picks.has_indices != 0) & (reach > 0), picks.width, reach)
-    return tl.minimum(count, tl.load(picks.counts + row, picks.has_counts != 0, other=count))
-
-
-@triton.jit
-def load_positions(picks: Picks, row: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """-1 from column `count`."""
-    inside = (columns >= 0) & (columns < count)
-    mask = only_if(picks.has_indices != 0, inside)
-    return tl.load(row_of(picks.indices, row) + columns, mask, other=tl.where(inside, columns, -1))
+    num_caches: Any
 
 
 @triton.jit
@@ -89,23 +63,25 @@ def store_columns(
     partials: Partials,
     row: tl.tensor,
     heads: tl.tensor,
-    split: tl.tensor,
+    slot: tl.tensor,
     softmax: tl.tuple,
     columns: tl.tensor,
     value_dim: tl.tensor,
     is_first: tl.tensor,
 ) -> None:
-    """Writes some columns of a `(sum [heads, columns], row_max, row_sum)`, and with `is_first` its statistics."""
+    """Writes some columns of a `(sum [heads, columns], row_max, row_sum)`, and with `is_first` its statistics.
+
+    A negative `slot` finishes the row.
+    """
     weighted, row_max, row_sum = softmax
     live = heads < results.num_heads
     mask = live[:, None] & (columns < value_dim)[None, :]
-    if partials.num_splits == 1:
+    if slot < 0:
         out = weighted * normalizer(results, heads, row_max, row_sum)[:, None]
         store_float(vectors_at(results.out, row, heads)[:, None] + columns[None, :], out, mask)
         store_statistics(results, row, heads, row_max, row_sum, only_if(is_first, live))
     else:
-        pairs, split = (row - partials.first_row) * results.num_heads + heads, partials.first_split + split
-        tl.store(vectors_at(partials.sums, pairs, split)[:, None] + columns[None, :], weighted, mask)
-        statistics = vectors_at(partials.statistics, pairs, split)
+        tl.store(vectors_at(partials.sums, slot, heads)[:, None] + columns[None, :], weighted, mask)
+        statistics = vectors_at(partials.statistics, slot, heads)
         tl.store(statistics, row_max, only_if(is_first, live))
         tl.store(statistics + 1, row_sum, only_if(is_first, live))

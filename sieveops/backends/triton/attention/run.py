@@ -1,6 +1,7 @@
 """`sparse_attention`: chooses a kernel for each cache, splits the keys, and joins the splits."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,15 @@ import triton
 from torch import Tensor
 
 from sieveops._data.cache import PagedCache
-from sieveops._data.chunks import runs_within
+from sieveops._data.chunks import even_runs
 from sieveops._data.elements import ELEMENT_OF_DTYPE
 from sieveops._data.key_source import KeySource
 from sieveops._dispatch.record import DEFAULT_SCRATCH_BYTES
 from sieveops.backends.triton.attention.join import join_splits
 from sieveops.backends.triton.attention.kernels import GENERAL_HEADS, LISTED, Tiling, general_kernel, tiled_kernel
-from sieveops.backends.triton.attention.results import Partials, Picks, Results
+from sieveops.backends.triton.attention.results import Partials, Results
+from sieveops.backends.triton.attention.tasks import MAX_SHORT_SPLITS, MIN_SPLIT, Picks, Schedule
+from sieveops.backends.triton.lib.balance import Deal, balanced_deal, count_programs, count_slots, even_deal
 from sieveops.backends.triton.lib.batch_view import view_batch
 from sieveops.backends.triton.lib.cache_view import format_of, view_cache
 from sieveops.backends.triton.lib.chips import AttentionTile, AttentionTiles
@@ -26,17 +29,16 @@ from sieveops.backends.triton.lib.tensor_view import aligned, is_aligned, realig
 from sieveops.dispatch import SparseAttentionCall
 
 _MIN_FRONT = 64
-_MAX_SPLITS = 64
-_MIN_SPLIT = 64  # keys
+_BALANCED_WAVES = 2  # with more, no row of k indices is much of the whole
 
 
 class Plan(NamedTuple):
-    """How one cache is attended to. `launch` takes the grid and the arguments that all kernels share."""
+    """How one cache is attended to. `launch` takes the number of tasks, their lists, and the shared arguments."""
 
-    programs_each: int  # for a row and a split
-    resident: int  # how many programs the GPU holds at once
+    head_blocks: int
+    resident: int  # how many splits of rows the GPU holds at once
     vectorized: bool
-    launch: Callable[[int, int, tuple[Any, ...]], Launch]
+    launch: Callable[[int, Tensor, tuple[Any, ...]], Launch]
 
 
 Planner = Callable[[SparseAttentionCall, KeySource, Device], Plan]
@@ -48,33 +50,38 @@ def sparse_attention(call: SparseAttentionCall, device: Device) -> None:
 
 def run_attention(call: SparseAttentionCall, device: Device, planner: Planner) -> None:
     num_rows, heads, value_dim = call.out.shape
-    sources = call.sources
+    sources, padded = call.sources, triton.cdiv(value_dim, 4) * 4
     plans = [planner(call, source, device) for source in sources]
-    splits = [_count_splits(call, source, plan) for source, plan in zip(sources, plans, strict=True)]
-
     vectorized = any(plan.vectorized for plan in plans)
     out = call.out if not vectorized or is_aligned(call.out) else call.out.new_empty(call.out.shape)
     unused = out.new_empty((0, 0), dtype=torch.float32)
-    optional = (call.out_lse, call.out_max, call.sink)
-    lse, row_max, sink = (unused if tensor is None else tensor for tensor in optional)
-    has_lse, has_max, has_sink = (int(tensor is not None) for tensor in optional)
-    target = (aligned if vectorized else strided)(out)
-    results = Results(target, strided(lse), strided(row_max), sink, has_lse, has_max, has_sink, heads)
+    results = _view_results(call, (aligned if vectorized else strided)(out), unused)
+    listed = min(max(map(_most_keys, sources)), LISTED.value)
 
-    num_splits, padded = sum(splits), triton.cdiv(value_dim, 4) * 4
-    pairs_each = heads if num_splits > 1 else 0
-    listed = max(plan.programs_each * _listed(source) for source, plan in zip(sources, plans, strict=True))
-    for rows in runs_within(num_rows, DEFAULT_SCRATCH_BYTES, 4 * num_splits * (pairs_each * (padded + 4) + listed)):
+    def schedule(count: int) -> tuple[list[Schedule], int, int]:
+        """For a run of rows: the launches, and the slots and lists that they take."""
+        deals = [_deal_rows(call, source, plan, count) for source, plan in zip(sources, plans, strict=True)]
+        ends = list(accumulate(map(count_programs if len(deals) > 1 else count_slots, deals), initial=0))
+        tasks = max(count_programs(deal) * plan.head_blocks for deal, plan in zip(deals, plans, strict=True))
+        return [Schedule(deal, number, ends[number]) for number, deal in enumerate(deals)], ends[-1], tasks
+
+    longest = num_rows
+    _, slots, tasks = schedule(longest)
+    while longest > 1 and 4 * (slots * heads * (padded + 4) + tasks * listed) > DEFAULT_SCRATCH_BYTES:
+        longest = triton.cdiv(longest, 2)
+        _, slots, tasks = schedule(longest)
+    sums = unused.new_empty((slots, heads, padded + 4))
+    lists, ranges = (out.new_empty(shape, dtype=torch.int32) for shape in ((tasks, listed), (longest, len(sources), 2)))
+    for rows in even_runs(0, num_rows, longest):
         count = rows.stop - rows.start
-        scratch = unused.new_empty((count * pairs_each, num_splits, padded + 4))
-        partials = Partials(aligned(scratch), strided(scratch[:, :, padded:]), rows.start, 0, num_splits)
-        for source, plan, its_splits in zip(sources, plans, splits, strict=True):
+        partials = Partials(aligned(sums), strided(sums[:, :, padded:]), ranges, rows.start, len(sources))
+        schedules, used_slots, _ = schedule(count)
+        for source, plan, each in zip(sources, plans, schedules, strict=True):
             keys = (view_cache(source.cache, vectorized=plan.vectorized), *_view_picks(source, num_rows, unused))
-            device.run(plan.launch(count, its_splits, (*keys, call.scale * LOG2_E.value, results, partials)))
-            partials = partials._replace(first_split=partials.first_split + its_splits)
-        if num_splits > 1:
-            join_splits(device, results, partials, count * heads, value_dim)
-        del scratch, partials  # before the next run's are allocated
+            shared = (*keys, call.scale * LOG2_E.value, results, partials, each)
+            device.run(plan.launch(count_programs(each.deal) * plan.head_blocks, lists, shared))
+        if used_slots:
+            join_splits(device, results, partials, count, value_dim)
     if out is not call.out:
         call.out.copy_(out)
 
@@ -84,7 +91,16 @@ def tiling_for(call: SparseAttentionCall, cache: PagedCache, tile: AttentionTile
     padded = max(triton.next_power_of_2(front), _MIN_FRONT)
     shape = (front, padded, call.dim - front, call.value_dim)
     return Tiling(
-        DTYPES[call.q.dtype], tile.heads, tile.keys, tile.stages, tile.keys_first, tile.prefetch, tile.pinned, *shape
+        DTYPES[call.q.dtype],
+        tile.heads,
+        tile.keys,
+        tile.stages,
+        tile.keys_first,
+        tile.prefetch,
+        tile.pinned,
+        tile.ahead,
+        tile.late_sum,
+        *shape,
     )
 
 
@@ -107,31 +123,22 @@ def _plan(call: SparseAttentionCall, source: KeySource, device: Device) -> Plan:
         head_blocks = triton.cdiv(heads, GENERAL_HEADS.value)
         value_blocks = triton.cdiv(call.value_dim, chip.general.value_columns)
 
-        def launch_general(rows: int, splits: int, shared: tuple[Any, ...]) -> Launch:
+        def launch_general(tasks: int, lists: Tensor, shared: tuple[Any, ...]) -> Launch:
             constants = (format_of(cache, chip), ELEMENT_OF_DTYPE[call.q.dtype], *chip.general, chip.fp32_precision)
-            return Launch(general_kernel, (rows * head_blocks, splits, value_blocks), (*query, *shared), constants)
+            return Launch(general_kernel, (tasks, value_blocks), (*query, *shared), constants)
 
-        return Plan(head_blocks * value_blocks, 2 * device.multiprocessors, False, launch_general)
+        return Plan(head_blocks, 2 * device.multiprocessors // (head_blocks * value_blocks), False, launch_general)
 
-    tile = choose_tile(chip.attention, heads)
+    queries = f"{heads} heads of {dim} to {call.value_dim} in {ELEMENT_OF_DTYPE[call.q.dtype].name}"
+    tile = device.tile(f"attention, {queries}, {cache.format}", choose_tile(chip.attention, heads))
     tiling, head_blocks = tiling_for(call, cache, tile), triton.cdiv(heads, tile.heads)
     parts, constants = tuple(map(aligned, split_query(call, tiling))), (format_of(cache, chip, words=True), tiling)
 
-    def launch_tiled(rows: int, splits: int, shared: tuple[Any, ...]) -> Launch:
-        grid = (rows * head_blocks, splits)
-        arguments = (*parts, strided(new_lists(source, *grid)), *shared)
-        return Launch(tiled_kernel, grid, arguments, constants, tile.warps, tile.stages)
+    def launch_tiled(tasks: int, lists: Tensor, shared: tuple[Any, ...]) -> Launch:
+        arguments = (*parts, strided(lists), *shared)
+        return Launch(tiled_kernel, (tasks,), arguments, constants, tile.warps, tile.stages)
 
-    return Plan(head_blocks, tile.programs * device.multiprocessors, True, launch_tiled)
-
-
-def new_lists(source: KeySource, *programs: int) -> Tensor:
-    """Scratch in which each program lists the slots that it attends to."""
-    return torch.empty((*programs, _listed(source)), dtype=torch.int32, device=source.cache.device)
-
-
-def _listed(source: KeySource) -> int:
-    return min(_most_keys(source), LISTED.value)
+    return Plan(head_blocks, tile.programs * device.multiprocessors // head_blocks, True, launch_tiled)
 
 
 def _most_keys(source: KeySource) -> int:
@@ -144,13 +151,22 @@ def _whole_query(call: SparseAttentionCall) -> Tensor:
     return call.q if call.q_rope is None else torch.cat((call.q, call.q_rope), 2)
 
 
-def _count_splits(call: SparseAttentionCall, source: KeySource, plan: Plan) -> int:
-    """As many as fill the GPU once. A row that is not split sums its keys in an order that no other row affects."""
-    if call.batch_invariant:
-        return 1
-    return max(
-        min(plan.resident // (call.q.shape[0] * plan.programs_each), _most_keys(source) // _MIN_SPLIT, _MAX_SPLITS), 1
-    )
+def _deal_rows(call: SparseAttentionCall, source: KeySource, plan: Plan, count: int) -> Deal:
+    """The splits of a run of rows: as many as fill the GPU once. Fewer rows never take more programs or slots."""
+    most = _most_keys(source) // MIN_SPLIT.value
+    if call.batch_invariant or min(most, plan.resident) < 2:
+        return even_deal(count, 1)  # a row that is not split sums its keys in an order that no other row affects
+    num_rows, has_sizes = call.q.shape[0], source.batch is not None or source.counts is not None
+    if source.indices is None or (has_sizes and 1 < num_rows <= _BALANCED_WAVES * plan.resident):
+        return balanced_deal(count, min(plan.resident, count * most))
+    return even_deal(count, max(min(plan.resident // num_rows, most, MAX_SHORT_SPLITS.value), 1))
+
+
+def _view_results(call: SparseAttentionCall, out: Any, unused: Tensor) -> Results:
+    optional = (call.out_lse, call.out_max, call.sink)
+    lse, row_max, sink = (unused if tensor is None else tensor for tensor in optional)
+    flags = (int(tensor is not None) for tensor in optional)
+    return Results._make((out, strided(lse), strided(row_max), sink, *flags, call.q.shape[1]))
 
 
 def _view_picks(source: KeySource, num_rows: int, unused: Tensor) -> tuple[Any, Picks]:

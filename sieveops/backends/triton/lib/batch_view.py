@@ -102,24 +102,31 @@ def view_paging(cache: PagedCache) -> Paging:
 @triton.jit
 def find_requests(batch: BatchView, rows: tl.tensor) -> tl.tuple:
     """For one row or a vector: its request (-1 for a padding row), the request's first row, and the row's length."""
-    passed = rows * 0
-    for step in span(0, batch.search_steps):
-        probe = passed + (1 << (batch.search_steps - 1 - step))
-        inside = probe - 1 <= batch.num_requests
-        passed = tl.where(inside & (tl.load(batch.bounds + probe - 1, inside, other=0) <= rows), probe, passed)
-    ragged = batch.search_steps > 0
-    requests = tl.where(ragged, passed - 1, rows // batch.rows_each)
-    owned = (requests >= 0) & (requests < batch.num_requests)
-    first = tl.load(batch.bounds + requests, only_if(ragged, owned), other=0)
-    end = tl.load(batch.bounds + requests + 1, only_if(ragged, owned), other=0)
-    first = tl.where(ragged, first, requests * batch.rows_each)
-    end = tl.where(ragged, end, first + batch.rows_each)
-    owned = owned & (first <= rows) & (rows < end)
+    # Every program begins here, so branches spare it the divisions that most batches do not need.
+    if batch.search_steps > 0:
+        passed = rows * 0
+        for step in span(0, batch.search_steps):
+            probe = passed + (1 << (batch.search_steps - 1 - step))
+            inside = probe - 1 <= batch.num_requests
+            passed = tl.where(inside & (tl.load(batch.bounds + probe - 1, inside, other=0) <= rows), probe, passed)
+        requests = passed - 1
+        owned = (requests >= 0) & (requests < batch.num_requests)
+        first = tl.load(batch.bounds + requests, owned, other=0)
+        end = tl.load(batch.bounds + requests + 1, owned, other=0)
+        owned = owned & (first <= rows) & (rows < end)
+    else:
+        requests = rows
+        if batch.rows_each > 1:
+            requests = rows // batch.rows_each
+        first, owned = requests * batch.rows_each, requests < batch.num_requests
+        end = first + batch.rows_each
 
     causal = batch.causal_ratio > 0
     given = tl.load(batch.lengths + tl.where(causal, requests, rows), only_if(batch.has_lengths != 0, owned), other=0)
     given = tl.maximum(tl.where(batch.has_lengths != 0, given, batch.limit), 0)
-    lengths = tl.where(causal, tl.maximum(given - (end - 1 - rows), 0) // tl.maximum(batch.causal_ratio, 1), given)
+    lengths = tl.where(causal, tl.maximum(given - (end - 1 - rows), 0), given)
+    if batch.causal_ratio > 1:
+        lengths = lengths // batch.causal_ratio
     return tl.where(owned, requests, -1), first, tl.where(owned, tl.minimum(lengths, batch.limit), 0)
 
 

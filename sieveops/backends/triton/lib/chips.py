@@ -1,6 +1,6 @@
 """Each chip's limits and tile sizes, as data."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 
 class LogitsTile(NamedTuple):
@@ -23,6 +23,11 @@ class AttentionTile(NamedTuple):
     keys_first: bool = False  # whether keys and value columns, not heads, are the rows of the matrix products
     prefetch: bool = False  # whether to ask L2 for the next keys; NVIDIA only
     pinned: bool = False  # whether to stop Triton from decoding keys once for each product; NVIDIA only
+    ahead: bool = False  # whether quantised keys are loaded a tile early, in place of `prefetch`
+    late_sum: bool = False  # whether the softmax's sum stays in each thread until the last tile
+
+
+AnyTile = TypeVar("AnyTile", LogitsTile, AttentionTile)
 
 
 class AttentionTiles(NamedTuple):
@@ -62,7 +67,12 @@ _SM80 = Chip("sm80", 166_912, False, _LOGITS, _MEDIUM)
 _SMALL = _only(_FEW_HEADS._replace(programs=1))
 _SM89 = Chip("sm89", 101_376, True, _LOGITS, _SMALL)
 _LARGE = AttentionTiles(_FEW_HEADS, _MANY_HEADS)
-_SM90 = Chip("sm90", 232_448, True, _LOGITS._replace(group_programs=3, group_stages=3, group_registers=168), _LARGE)
+_SM100 = Chip("sm100", 232_448, True, _LOGITS, _LARGE)
+_SM90 = _SM100._replace(
+    name="sm90",
+    logits=_LOGITS._replace(group_programs=3, group_stages=3, group_registers=168),
+    attention=AttentionTiles(_FEW_HEADS._replace(late_sum=True), _MANY_HEADS._replace(ahead=True)),
+)
 _AMD = _only(AttentionTile(heads=16, keys=32, warps=4, stages=1, programs=1))
 _GFX942 = Chip("gfx942", 65_536, False, _LOGITS, _AMD, fp32_precision="ieee", topk_warps=8)
 
@@ -72,7 +82,7 @@ CHIPS = {
         _SM80,
         _SM89,
         _SM90,
-        _SM90._replace(name="sm100", logits=_LOGITS),
+        _SM100,
         _SM89._replace(name="sm120"),
         _GFX942,
         _GFX942._replace(name="gfx950", shared_bytes=163_840, has_e4m3=True),

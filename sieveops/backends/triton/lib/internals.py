@@ -1,9 +1,9 @@
 """Every call into Triton beyond its language. These are not stable across its releases."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import triton
@@ -90,6 +90,29 @@ def assembler_for(capability: int) -> str:
     from triton.backends.nvidia.compiler import get_ptxas
 
     return str(get_ptxas(capability).path)
+
+
+def launcher_of(compiled: Any, grid: tuple[int, ...]) -> Callable[[int, tuple[Any, ...]], None]:
+    """What launches a loaded kernel, given a stream and every argument. Addresses may be plain integers."""
+    run, (x, y, z) = compiled.run, (*grid, 1, 1)[:3]
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(stream: int, arguments: tuple[Any, ...], owner: Any = compiled) -> None:  # a freed kernel is unloaded
+        run(x, y, z, stream, function, metadata, None, None, None, *arguments)
+
+    return launch
+
+
+def moved_descriptor(descriptor: TensorDescriptor) -> Callable[[int], TensorDescriptor]:
+    """What gives the same descriptor at another address. It holds no tensor."""
+    fields, dtype = vars(descriptor) | {"base": None}, descriptor.base.dtype
+
+    def at(address: int) -> TensorDescriptor:
+        moved = object.__new__(TensorDescriptor)
+        vars(moved).update(fields, base=SimpleNamespace(data_ptr=lambda: address, dtype=dtype))
+        return moved
+
+    return at
 
 
 def cache_folder() -> str:

@@ -81,6 +81,12 @@ def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_float(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """In fp32. Choosing `other` after the load instead can make ptxas wait for each of a thread's loads in turn."""
+    return widen(tl.load(pointers, mask, other=narrow(other, pointers.dtype.element_ty)))
+
+
+@triton.jit
 def store_float(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 

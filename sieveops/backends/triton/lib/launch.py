@@ -14,12 +14,13 @@ from torch import Tensor
 from sieveops._data.elements import E4M3
 from sieveops._dispatch.hardware import probe
 from sieveops.backends.triton.lib import internals
-from sieveops.backends.triton.lib.chips import INTERPRETER, Chip, chip_for
+from sieveops.backends.triton.lib.chips import INTERPRETER, AnyTile, Chip, chip_for
 from sieveops.backends.triton.lib.disk_cache import despite_cache
 from sieveops.backends.triton.lib.internals import TensorDescriptor
 from sieveops.backends.triton.lib.language import INTERPRETED
 from sieveops.backends.triton.lib.shapes import VECTOR_ALIGNMENT
 from sieveops.backends.triton.lib.tensor_view import Aligned, Strided
+from sieveops.backends.triton.lib.tuned_tiles import Tiles, load_tiles
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
@@ -53,7 +54,7 @@ class Launch(NamedTuple):
 
     def variant(self) -> tuple[Any, ...]:
         """Equal for launches that share a compiled kernel."""
-        return id(self.kernel), _kinds(self.arguments), self.constants, self.warps, self.stages, self.registers
+        return id(self.kernel), _kinds(self.arguments), *self[3:]
 
     def compile(self, chip: str | None = None) -> Any:
         """For a chip such as "sm80", by default the current device."""
@@ -63,19 +64,27 @@ class Launch(NamedTuple):
 
 
 class Device:
-    """Runs launches on the current GPU and stream, with one chip's tile sizes."""
+    """Runs launches on the current GPU and stream, with one chip's tile sizes, or those that were tuned for it."""
 
-    def __init__(self, chip: Chip, multiprocessors: int) -> None:
+    def __init__(self, chip: Chip, multiprocessors: int, tuned: Tiles | None = None) -> None:
         self.chip = chip
         self.multiprocessors = multiprocessors
+        self.tuned = tuned or {}
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
+    def tile(self, kernel: str, default: AnyTile) -> AnyTile:
+        """`kernel` must name all that bears on whether a tile fits the chip."""
+        return default._replace(**self.tuned[kernel]) if kernel in self.tuned else default
+
     def run(self, launch: Launch) -> None:
+        self.loaded(launch)[(*launch.grid, 1, 1)](*launch.arguments, *launch.constants)
+
+    def loaded(self, launch: Launch) -> Any:
         variant = launch.variant()
         compiled = self._compiled.get(variant)
         if compiled is None:
             compiled = self._compiled[variant] = self.compile(launch)
-        compiled[(*launch.grid, 1, 1)](*launch.arguments, *launch.constants)
+        return compiled
 
     def compile(self, launch: Launch) -> Any:
         return despite_cache(launch.compile, load=internals.load)
@@ -93,7 +102,8 @@ class _Interpreter(Device):
 def device_for(device: torch.device) -> Device:
     if INTERPRETED:
         return _Interpreter(INTERPRETER, multiprocessors=4)
-    return Device(chip_for(probe(device).name), torch.cuda.get_device_properties(device).multi_processor_count)
+    card = torch.cuda.get_device_properties(device)
+    return Device(chip_for(probe(device).name), card.multi_processor_count, load_tiles(card.name))
 
 
 def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

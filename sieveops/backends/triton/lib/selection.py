@@ -1,7 +1,8 @@
-"""Exact selection by one program: bisect for the k-th largest key, then write the winners in order.
+"""Exact selection by one program: search for the k-th largest key, then write the winners in order.
 
-Both steps walk a list in tiles through `LOAD(source, indices)`, which gives integer keys and the labels to write. The
-first tile's keys stay in registers, so a list of one tile is read once.
+Both steps walk a list in tiles through `LOAD(source, first, indices)`, which gives the keys of entries
+`first + indices` and the labels to write. The first tile's keys stay in registers, so a list of one tile is read
+once. The search takes integer keys.
 """
 
 import triton
@@ -38,12 +39,19 @@ def key_of(bits: tl.tensor, worthless: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def score_of(key: tl.tensor) -> tl.tensor:
+    """Undoes `key_of`, with -inf for the worthless."""
+    key = tl.maximum(key, -_INFINITY_BITS)
+    return tl.where(key < 0, -key | ABSENT, key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _count_from(
     lowest: tl.tensor, keys: tl.tensor, source: tl.tuple, size: tl.tensor, indices: tl.tensor, LOAD: tl.constexpr
 ) -> tl.tensor:
     counts = (keys >= lowest).to(tl.int32)
-    for tile in span(1, ceil_div(size, TILE)):
-        counts += (LOAD(source, tile * TILE + indices)[0] >= lowest).to(tl.int32)
+    for tile in span(1, ceil_div(size, indices.shape[0])):
+        counts += (LOAD(source, tile * indices.shape[0], indices)[0] >= lowest).to(tl.int32)
     return tl.sum(counts)
 
 
@@ -53,10 +61,27 @@ def _largest_to(
 ) -> tl.tensor:
     LEAST: tl.constexpr = keys.dtype.get_int_min_value()
     largest = tl.where(keys <= highest, keys, LEAST)
-    for tile in span(1, ceil_div(size, TILE)):
-        later = LOAD(source, tile * TILE + indices)[0]
+    for tile in span(1, ceil_div(size, indices.shape[0])):
+        later = LOAD(source, tile * indices.shape[0], indices)[0]
         largest = tl.maximum(largest, tl.where(later <= highest, later, LEAST))
     return tl.max(largest)
+
+
+@triton.jit
+def _rough_log(count: tl.tensor) -> tl.tensor:
+    """A float's bits are nearly linear in its logarithm."""
+    return tl.maximum(count.to(tl.float32), 0.5).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _interpolate(
+    lowest: tl.tensor, highest: tl.tensor, reached: tl.tensor, above: tl.tensor, k: tl.tensor
+) -> tl.tensor:
+    """Where k keys would be left, if their number fell off exponentially. It aims high until a try has overshot."""
+    counted = _rough_log(reached)
+    fraction = (counted - _rough_log(k)).to(tl.float32) / (counted - _rough_log(above)).to(tl.float32)
+    fraction = tl.minimum(tl.maximum(tl.where(above == 0, 3 * fraction, fraction), 0.0), 0.75)
+    return lowest + 1 + (fraction * (highest - lowest).to(tl.float32)).to(lowest.dtype)
 
 
 @triton.jit
@@ -77,16 +102,22 @@ def find_threshold(
     NEAR: tl.constexpr = _NEAR_OCTAVES << keys.dtype.primitive_bitwidth - 9
     highest = _largest_to(tl.full((), keys.dtype.get_int_max_value(), keys.dtype), keys, source, size, indices, LOAD)
     reached = _count_from(lowest, keys, source, size, indices, LOAD)
-    above, futile = 0, 0
+    above, futile, misses = tl.zeros_like(reached), 0, 0
     while (lowest < highest) & (reached - slack > k):
         middle = (lowest >> 1) + (highest >> 1) + ((lowest | highest) & 1)
+        is_near = highest - middle <= tl.where(slack == 0, NEAR // 2, -1)  # with slack, bisection is as quick
         middle = tl.where((above == 0) & (highest - middle > NEAR), highest - NEAR, middle)
+        if is_near & (misses == 0):
+            middle = _interpolate(lowest, highest, reached, above, k)
         # Tries that rule no key out suggest ties, which bisection would narrow down bit by bit.
         if futile == 2:
             highest = _largest_to(highest, keys, source, size, indices, LOAD)
             middle = highest
         count = _count_from(middle, keys, source, size, indices, LOAD)
         futile = tl.where((count == reached) | (count == above), futile + 1, 0)
+        # A guess that does not halve the error is followed by a bisection, which bounds the number of tries.
+        is_poor = tl.abs(count - k) > tl.minimum(reached - k, k - above) // 2
+        misses = tl.where(is_near & is_poor, 1 - misses, 0)
         enough = count >= k
         lowest, reached = tl.where(enough, middle, lowest), tl.where(enough, count, reached)
         highest, above = tl.where(enough, highest, middle - 1), tl.where(enough, above, count)
@@ -109,7 +140,7 @@ def write_winners(
     SIZE: tl.constexpr = indices.shape[0]
     above, tied = 0, 0
     for tile in span(0, ceil_div(size, SIZE)):
-        keys, labels = LOAD(source, tile * SIZE + indices)
+        keys, labels = LOAD(source, tile * SIZE, indices)
         # One scan counts both kinds, in the halves of a word.
         marks = tl.where(keys > threshold, 1, tl.where(keys == threshold, 1 << 16, 0))
         grid = marks.reshape(SIZE // (_ADJACENT * WARPS * _LANES), _ADJACENT, WARPS, _LANES)

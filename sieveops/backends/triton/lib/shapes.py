@@ -3,10 +3,13 @@
 import torch
 
 from sieveops._data.elements import Elements
+from sieveops._data.formats import FORMATS
 from sieveops._data.layout import Layout
+from sieveops.dispatch import Combination
 
 VECTOR_ALIGNMENT = 16
 INDEX_DIMS = (32, 64, 128)
+MAX_INDEX_HEADS = 128
 MAX_FRONT, MAX_TAIL = 512, 64  # attention cuts a row in two, since a tile's width is a power of two
 _WIDTH_STEP = 16  # keeps every load and store whole
 
@@ -43,3 +46,21 @@ def tiling_objections(dtype: torch.dtype, layout: Layout, alignment: int, dim: i
             f"got keys of {dim} and values of {value_dim}"
         )
     return reasons
+
+
+def slow_path_notes(combination: Combination) -> tuple[str, ...]:
+    """What to change in a call that falls to a general kernel."""
+    dtype, dim, reasons = combination.dtype, combination.dim, []
+    for cache in filter(None, (combination.cache, combination.extra_cache)):
+        layout = FORMATS[cache.format].layout(cache.dim)
+        if dtype and combination.op == "sparse_attention":
+            reasons += tiling_objections(dtype, layout, cache.alignment, dim, combination.value_dim)
+        elif dtype and combination.op in ("indexer_logits", "indexer_topk"):
+            if operand_dtype(dtype, layout, has_e4m3=True) is None:
+                reasons.append(f"needs q and keys that share a type of 8 or 16 bits, got {dtype} and {cache.format}")
+            if dim not in INDEX_DIMS or combination.heads > MAX_INDEX_HEADS:
+                widths = " or ".join(map(str, INDEX_DIMS))
+                reasons.append(
+                    f"needs up to {MAX_INDEX_HEADS} heads of width {widths}, got {combination.heads} of {dim}"
+                )
+    return tuple(f"slow, in fp32: the tiled kernel {reason}" for reason in dict.fromkeys(reasons))

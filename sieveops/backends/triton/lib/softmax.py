@@ -21,8 +21,15 @@ def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def advance(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tuple:
-    """Takes in a tile of scores. Returns their weights, the factor for the earlier sum, and the new maximum and sum."""
+    """Takes in a tile of scores. Returns their weights, the factor for the earlier sum, and the new maximum and sum.
+
+    A `row_sum` as large as the tile is kept key by key, and left to the caller to add up.
+    """
     new_max = tl.maximum(row_max, tl.max(scores, KEY_AXIS))
     origin = finite_or_zero(new_max)
     weights, decay = tl.exp2(scores - tl.expand_dims(origin, KEY_AXIS)), tl.exp2(row_max - origin)
-    return weights, decay, new_max, row_sum * decay + tl.sum(weights, KEY_AXIS)
+    if len(row_sum.shape) == 2:
+        row_sum = row_sum * tl.expand_dims(decay, KEY_AXIS) + weights
+    else:
+        row_sum = row_sum * decay + tl.sum(weights, KEY_AXIS)
+    return weights, decay, new_max, row_sum

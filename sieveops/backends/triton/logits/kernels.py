@@ -1,4 +1,4 @@
-"""The indexer's kernels. A program scores one split of a row's true length, so a loose `max_length` costs nothing.
+"""The indexer's kernels. A program scores one split of a row's true length, and longer rows get more programs.
 
 The tiled kernel keeps a few rows' queries on chip and streams keys through the tensor cores, keys along M. Rows that
 see the same keys share each tile, but each has a product of its own, so its bits do not depend on its neighbours.
@@ -13,15 +13,34 @@ import triton
 import triton.language as tl
 
 from sieveops._data.elements import Element
-from sieveops.backends.triton.lib.batch_view import BatchView, Context, Tokens, context_of, locate, locate_tile
+from sieveops.backends.triton.lib.balance import Deal, find_split
+from sieveops.backends.triton.lib.batch_view import (
+    BatchView,
+    Context,
+    Tokens,
+    context_of,
+    find_requests,
+    locate,
+    locate_tile,
+)
 from sieveops.backends.triton.lib.cache_view import CacheView, dequantize, fetch_latent, load_scales, load_stored
 from sieveops.backends.triton.lib.codec import E4M3, FP16, decode, e4m3_to_fp16, operand_type, stored_type
-from sieveops.backends.triton.lib.language import MINUS_INFINITY, ceil_div, dot, narrow, span, split_range, store_float
+from sieveops.backends.triton.lib.language import (
+    MINUS_INFINITY,
+    ceil_div,
+    dot,
+    narrow,
+    span,
+    split_range,
+    store_float,
+)
 from sieveops.backends.triton.lib.products import general_products
 from sieveops.backends.triton.lib.tensor_view import row_of, vectors_at
 
+MOST_ROWS = tl.constexpr(4)  # in a group
 _GENERAL_HEADS = tl.constexpr(16)
 _CLEANED = tl.constexpr(1024)
+_CLEANED_FOR_A_KEY = tl.constexpr(32)  # cells that take as long to clean as a key to score
 _FP16_MAX = tl.constexpr(65504.0)
 
 
@@ -53,6 +72,25 @@ class Queries(NamedTuple):
     weights: Any
     num_heads: Any
     num_rows: Any
+
+
+class _Groups(NamedTuple):
+    batch: BatchView
+    logits: Logits
+    num_rows: Any
+    rows_each: Any
+    steps: Any  # a range that covers a group's rows
+    keys: Any  # in a tile
+
+
+@triton.jit
+def _measure_groups(groups: _Groups, numbers: tl.tensor) -> tl.tuple:
+    steps = groups.steps[None, :]
+    rows = numbers[:, None] * groups.rows_each + steps
+    lengths = find_requests(groups.batch, groups.logits.first_row + tl.minimum(rows, groups.num_rows - 1))[2]
+    work = lengths + tl.maximum(groups.logits.clean_width - lengths, 0) // _CLEANED_FOR_A_KEY
+    work = tl.where((steps < groups.rows_each) & (rows < groups.num_rows), work, 0)
+    return tl.sum(work.to(tl.float32), 1), ceil_div(tl.max(work, 1), groups.keys)
 
 
 @triton.jit
@@ -223,24 +261,27 @@ def score_group(
     descriptor: tl.tensor_descriptor,
     batch: BatchView,
     logits: Logits,
-    group: tl.tensor,
     group_rows: tl.tensor,
-    split: tl.tensor,
-    splits: tl.tensor,
+    deal: Deal,
+    program: tl.tensor,
     FETCH: tl.constexpr,
     FORMAT: tl.constexpr,
     SCORING: tl.constexpr,
 ) -> None:
-    """Scores a split of a group's rows. `FETCH` is like `_gather_keys`, and may use the TMA descriptor."""
+    """Scores a program's split of a group's rows. `FETCH` is like `_gather_keys`, and may use the TMA descriptor."""
+    steps = tl.arange(0, MOST_ROWS if SCORING.rows > 1 else 1)
+    groups = _Groups(batch, logits, queries.num_rows, group_rows, steps, tl.full((), SCORING.keys, tl.int32))
+    group, split, splits, _ = find_split(deal, program, groups, _measure_groups)
     row = group * group_rows
-    if SCORING.rows == 1:
-        _score_run(queries, cache, descriptor, batch, logits, row, row + 1, split, splits, FETCH, FORMAT, SCORING)
-    else:
-        stop = tl.minimum(row + group_rows, queries.num_rows)
-        while row < stop:
-            row += _score_run(
-                queries, cache, descriptor, batch, logits, row, stop, split, splits, FETCH, FORMAT, SCORING
-            )
+    if group >= 0:
+        if SCORING.rows == 1:
+            _score_run(queries, cache, descriptor, batch, logits, row, row + 1, split, splits, FETCH, FORMAT, SCORING)
+        else:
+            stop = tl.minimum(row + group_rows, queries.num_rows)
+            while row < stop:
+                row += _score_run(
+                    queries, cache, descriptor, batch, logits, row, stop, split, splits, FETCH, FORMAT, SCORING
+                )
 
 
 @triton.jit
@@ -250,11 +291,11 @@ def tiled_kernel(
     batch: BatchView,
     logits: Logits,
     group_rows: tl.tensor,
+    deal: Deal,
     FORMAT: tl.constexpr,
     SCORING: tl.constexpr,
 ) -> None:
-    group, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    score_group(queries, cache, None, batch, logits, group, group_rows, split, splits, _gather_keys, FORMAT, SCORING)
+    score_group(queries, cache, None, batch, logits, group_rows, deal, tl.program_id(0), _gather_keys, FORMAT, SCORING)
 
 
 @triton.jit
@@ -264,23 +305,23 @@ def general_kernel(
     batch: BatchView,
     logits: Logits,
     dim: tl.tensor,
+    deal: Deal,
     FORMAT: tl.constexpr,
     QUERY: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    row, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    q, weights, num_heads, _ = queries
-    context = context_of(batch, logits.first_row + row)
-    begin, end = split_range(ceil_div(context.length, KEYS), split, splits)
-    for tile in span(begin, end):
-        positions = tile * KEYS + tl.arange(0, KEYS)
-        tokens = locate(context, cache.paging, positions)
-        x = tl.zeros((KEYS,), tl.float32)
-        for block in span(0, ceil_div(num_heads, _GENERAL_HEADS)):
-            heads = block * _GENERAL_HEADS + tl.arange(0, _GENERAL_HEADS)
-            products = general_products(q, row, heads, num_heads, dim, cache, tokens, QUERY, COLUMNS, PRECISION, FORMAT)
-            x += _weigh_heads(products, tl.load(row_of(weights, row) + heads, heads < num_heads, other=0))
-        _store_logits(logits, row, positions, x, tokens.valid, positions < context.length)
-    _clean_split(logits, row, context.length, split, splits)
+    rows = _Groups(
+        batch, logits, queries.num_rows, tl.full((), 1, tl.int32), tl.arange(0, 1), tl.full((), KEYS, tl.int32)
+    )
+    row, split, splits, _ = find_split(deal, tl.program_id(0), rows, _measure_groups)
+    if row >= 0:
+        context = context_of(batch, logits.first_row + row)
+        begin, end = split_range(ceil_div(context.length, KEYS), split, splits)
+        for tile in span(begin, end):
+            positions = tile * KEYS + tl.arange(0, KEYS)
+            tokens = locate(context, cache.paging, positions)
+            x = general_logits(queries, row, dim, cache, tokens, FORMAT, QUERY, COLUMNS, PRECISION)
+            _store_logits(logits, row, positions, x, tokens.valid, positions < context.length)
+        _clean_split(logits, row, context.length, split, splits)

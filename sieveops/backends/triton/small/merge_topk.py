@@ -44,7 +44,8 @@ def merge_topk(call: MergeTopkCall, device: Device) -> None:
 
 
 @triton.jit
-def _load_candidates(source: _Candidates, indices: tl.tensor) -> tl.tuple:
+def _load_candidates(source: _Candidates, first: tl.tensor, indices: tl.tensor) -> tl.tuple:
+    indices = first + indices
     parts, columns, inside = (indices // source.width).to(tl.int64), indices % source.width, indices < source.size
     positions = source.positions.base + source.row * source.positions.inner + parts * source.positions.outer
     scores = source.scores.base + source.row * source.scores.inner + parts * source.scores.outer
@@ -71,7 +72,7 @@ def _select_kernel(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     source, indices = _Candidates(positions, scores, row, width, size), tile_indices(WARPS)
-    keys, lowest = _load_candidates(source, indices)[0], tl.full((), UNRANKED << 32, tl.int64)
+    keys, lowest = _load_candidates(source, 0, indices)[0], tl.full((), UNRANKED << 32, tl.int64)
     threshold, _, ties = find_threshold(keys, source, size, indices, lowest, k, 0, _load_candidates)
     count = write_winners(source, size, indices, threshold, ties, labels + row * k, k, _load_candidates, WARPS)
     STEP: tl.constexpr = 128 * WARPS

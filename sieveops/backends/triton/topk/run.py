@@ -11,12 +11,20 @@ from torch import Tensor
 
 from sieveops._data.chunks import runs_within
 from sieveops.backends.triton.lib.batch_view import BatchView, view_windows
-from sieveops.backends.triton.lib.language import MINUS_INFINITY, ceil_div, only_if, span, widen
+from sieveops.backends.triton.lib.language import MINUS_INFINITY, ceil_div, load_float, only_if, span, widen
 from sieveops.backends.triton.lib.launch import Device, Launch
-from sieveops.backends.triton.lib.selection import ABSENT, TILE, UNRANKED, find_threshold, tile_indices, write_winners
+from sieveops.backends.triton.lib.selection import (
+    ABSENT,
+    TILE,
+    UNRANKED,
+    find_threshold,
+    key_of,
+    tile_indices,
+    write_winners,
+)
 from sieveops.backends.triton.lib.tensor_view import Strided, row_of, strided
 from sieveops.backends.triton.topk import shortlist
-from sieveops.backends.triton.topk.shortlist import Row, Rows, join_parts, list_alone, load_keys, own_row
+from sieveops.backends.triton.topk.shortlist import UNSEEN_BITS, Row, Rows, narrow_down
 from sieveops.dispatch import IndexerTopkCall, TopkCall
 
 
@@ -43,11 +51,11 @@ def pick(
 ) -> None:
     """Fills a run of the results' rows from `scores`, which holds just those."""
     count, width = scores.shape
-    parts = shortlist.count_parts(device, count, width, call.k, scratch_bytes)
-    scratch = scores.new_empty((count, shortlist.scratch_size(width, call.k, parts)), dtype=torch.int32)
-    rows = Rows(strided(scores), width, windows, run.start, worthless, scratch, scratch.shape[1], parts)
-    if parts > 1:
-        shortlist.list_in_parts(device, rows, count, call.k)
+    scratch = scores.new_empty((count, shortlist.scratch_size(width, call.k)), dtype=torch.int32)
+    sharing = shortlist.plan_sharing(device, scores, call.k, bool(windows.has_lengths), scratch_bytes - scratch.nbytes)
+    rows = Rows(strided(scores), width, windows, run.start, count, worthless, scratch, scratch.shape[1], sharing)
+    if sharing.budget:
+        shortlist.list_in_parts(device, rows, call.k)
     out_scores = scores.new_empty((0, 0), dtype=torch.float32) if call.out_scores is None else call.out_scores
     results = (call.k, strided(call.out), strided(out_scores), int(call.out_scores is not None))
     warps = device.chip.topk_warps
@@ -55,31 +63,30 @@ def pick(
 
 
 @triton.jit
-def _load_positions(row: Row, indices: tl.tensor) -> tl.tuple:
-    inside = indices < row.size
-    return load_keys(
-        row, tl.load(row.shortlist + indices, only_if(row.is_listed, inside), other=row.first + indices), inside
-    )
+def _load_positions(row: Row, first: tl.tensor, indices: tl.tensor) -> tl.tuple:
+    inside, unlisted = indices < row.size - first, row.first + first + indices
+    positions = tl.load(row.shortlist + first + indices, only_if(row.is_listed, inside), other=unlisted)
+    unseen = tl.full(indices.shape, UNSEEN_BITS, tl.int32).to(tl.float32, bitcast=True)  # in 16 bits, any NaN will do
+    bits = load_float(row.scores + positions, inside, unseen).to(tl.int32, bitcast=True)
+    return tl.where(bits != UNSEEN_BITS, key_of(bits, row.worthless), ABSENT), positions
+
+
+@triton.jit
+def _find_cut(row: Row, indices: tl.tensor, bound: tl.tensor, k: tl.tensor) -> tl.tuple:
+    return find_threshold(_load_positions(row, 0, indices)[0], row, row.size, indices, bound, k, 0, _load_positions)
 
 
 @triton.jit
 def _topk_kernel(
     rows: Rows, k: tl.tensor, out: Strided, out_scores: Strided, wants_scores: tl.tensor, WARPS: tl.constexpr
 ) -> None:
-    number, whole, indices = rows.first + tl.program_id(0), own_row(rows), tile_indices(WARPS)
+    row, bound = narrow_down(rows, tl.program_id(0), k, WARPS)
+    number, size = rows.first + tl.program_id(0), row.size
     half_tile = tile_indices(WARPS, TILE // 2)  # which most shortlists fit
-    lowest, listed = tl.full((), UNRANKED, tl.int32), tl.full((), -1, tl.int32)
-    if (whole.size > TILE) & (rows.scratch_size > 0):
-        if rows.parts > 1:
-            lowest, listed = join_parts(whole, rows.parts, half_tile)
-        else:
-            lowest, listed = list_alone(whole, k, WARPS)
-        tl.debug_barrier()
-
-    size = tl.where(listed >= 0, listed, whole.size)
-    row = Row(whole.scores, whole.first, size, whole.worthless, whole.shortlist, listed >= 0)
-    keys = _load_positions(row, indices)[0]
-    threshold, reached, ties = find_threshold(keys, row, size, indices, lowest, k, 0, _load_positions)
+    if size <= TILE // 2:
+        threshold, reached, ties = _find_cut(row, half_tile, bound, k)
+    else:
+        threshold, reached, ties = _find_cut(row, tile_indices(WARPS), bound, k)
     ties = tl.where((threshold == UNRANKED) & (reached > k), 0, ties)
     picks = row_of(out, number)
     count = write_winners(row, size, half_tile, threshold, ties, picks, k, _load_positions, WARPS)
