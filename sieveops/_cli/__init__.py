@@ -16,6 +16,7 @@ COMMANDS = {
     "explain": "show which backend runs an op on a chip, and why the others do not",
     "conformance": "check backends against the float64 oracle",
     "bench": "time the ops beside their peers",
+    "tune": "time Triton's tile sizes for a model on this card, and keep the fastest",
     "warmup": "compile a model's kernels ahead of serving",
 }
 

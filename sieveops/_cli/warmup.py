@@ -19,12 +19,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 import sieveops as so
-from sieveops._cli.arguments import add_device, device_name, find_device, positive
-from sieveops._cli.models import add_model, extra_format, find_model, heads_of_a_rank, usual_formats
+from sieveops._cli.arguments import device_name, find_device
+from sieveops._cli.deployment import Deployment, add_deployment, find_deployment
 from sieveops._cli.warmup_steps import StepCalls
 from sieveops._data.formats import FORMATS
 from sieveops._dispatch.hardware import probe
-from sieveops._models import Model
 from sieveops._ops.shift_logits import shift_logits
 from sieveops.backends.cuda.backend import CudaBackend
 from sieveops.backends.cuda.jit import cubin_for
@@ -35,27 +34,18 @@ from sieveops.ops import localize
 _BATCHES = ((1, 1), (8, 1), (32, 1), (160, 1), (600, 1), (2, 2), (2, 3), (2, 4), (40, 4), (2, 8), (2, 16), (1, 1024))
 # Only shapes decide what is compiled, so tables are as wide as in serving while the lengths stay 0.
 _CONTEXTS = (4096, 131072)
-_TP_SIZES = (1, 2, 4, 8)
 _NUM_PAGES = 16
 _MOST_LOGITS = 1 << 25
 _MOST_THREADS = 8
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add_model(parser)
-    add("--tp", type=positive, nargs="+", metavar="N", help="tensor-parallel sizes; default: 1 2 4 8")
-    add("--format", choices=FORMATS, metavar="F", help="of the latent cache; default: the model's on this chip")
-    add("--index-format", choices=FORMATS, metavar="F", help="default: the chip's preferred one")
-    add("--page-size", type=positive, default=64, metavar="P", help="default: %(default)s")
-    add("--dtype", choices=_DTYPES, default="bf16", help="of the activations; default: %(default)s")
-    add_device(parser)
+    add_deployment(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     device, start = find_device(args.device), time.perf_counter()
-    layer, used = _Layer(find_model(args.model), args, device), Counter[str]()
+    layer, used = _Layer(find_deployment(args, device)), Counter[str]()
     _compile_cuda_kernels(probe(device))
     kinds = list(itertools.product(_BATCHES, _CONTEXTS, (False, True)))
     for (requests, rows_each), context, ragged in tqdm(kinds, f"warming up {args.model}", leave=False, disable=None):
@@ -85,19 +75,11 @@ def _compile_cuda_kernels(hardware: Hardware) -> None:
 class _Layer:
     """Small caches in a model's formats, and the calls that an engine makes on them."""
 
-    def __init__(self, model: Model, args: argparse.Namespace, device: torch.device) -> None:
-        self._model, self._device, self._dtype = model, device, _DTYPES[args.dtype]
-        self._plain_format = args.dtype
-        sizes = args.tp or [size for size in _TP_SIZES if model.heads % size == 0]
-        self._head_counts = [heads_of_a_rank(model, args.model, size) for size in sizes]
-        latent, index = (args.dtype if each == "bf16" else each for each in usual_formats(model, probe(device)))
-        self._cache = self._zeros(args.format or latent, model.dim, args.page_size)
-        self._extra_cache = self._zeros(extra_format(self._cache.format), model.dim, args.page_size)
-        self._index_cache = self._zeros(args.index_format or index, model.index_dim, args.page_size)
-
-    def _zeros(self, format: str, dim: int, page_size: int) -> so.PagedCache:
-        held = FORMATS[format].dim_for(dim)
-        return so.PagedCache.zeros(format, _NUM_PAGES, page_size, dim=held, device=self._device)
+    def __init__(self, deployment: Deployment) -> None:
+        self._model, self._device, self._dtype = deployment.model, deployment.device, deployment.dtype
+        self._head_counts, self._plain_format = deployment.head_counts, deployment.plain_format
+        self._cache, self._index_cache = deployment.latent_cache(_NUM_PAGES), deployment.index_cache(_NUM_PAGES)
+        self._extra_cache = deployment.extra_cache(_NUM_PAGES)
 
     def _floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self._dtype, device=self._device)
@@ -135,7 +117,8 @@ class _Layer:
         """What the drop-in modules make of an engine's prefill: packed index keys, and unquantised rows."""
         model, ints = self._model, self._ints(rows)
         if FORMATS["fp8_index_split"].holds(model.index_dim) and rows * context <= _MOST_LOGITS:
-            keys, batch = self._zeros("fp8_index_split", model.index_dim, 1), so.Batch(ints, starts=ints)
+            keys = so.PagedCache.zeros("fp8_index_split", 1, 1, dim=model.index_dim, device=self._device)
+            batch = so.Batch(ints, starts=ints)
             q = self._floats(rows, model.index_heads, model.index_dim, dtype=torch.int8).view(torch.float8_e4m3fn)
             weights = self._floats(rows, model.index_heads, dtype=torch.float32)
             logits = weights.new_empty(rows, context)
@@ -143,11 +126,9 @@ class _Layer:
             yield partial(shift_logits, logits, ints, ints, True)
             kept: dict[str, Any] = {"keep_first": model.keep_first, "keep_last": model.keep_last}
             yield partial(so.topk, logits, model.k, lengths=ints, column_starts=ints, **kept)
-        cache, indices = (
-            so.PagedCache(self._plain_format, self._floats(1, 1, model.dim)),
-            self._ints(rows, model.attended),
-        )
-        extras = dict[str, Any](batch=None, counts=ints, value_dim=model.value_dim, return_lse=True, return_max=True)
+        cache = so.PagedCache(self._plain_format, self._floats(1, 1, model.dim))
+        indices, extras = self._ints(rows, model.attended), dict[str, Any](return_lse=True, return_max=True)
+        extras |= {"batch": None, "counts": ints, "value_dim": model.value_dim}
         for heads in self._head_counts:
             yield partial(so.sparse_attention, self._floats(rows, heads, model.dim), cache, indices, 1.0, **extras)
 
