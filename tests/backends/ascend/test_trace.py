@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sieveops as so
-from sieveops import dcp, speculative
+from sieveops import dcp, speculative, train
 from sieveops._conformance import builders as build
 from sieveops._conformance.case import QUICK, SMALL, choose
 from sieveops._conformance.cases import all_cases
@@ -93,6 +93,19 @@ def test_each_excuse_is_still_needed(trace):
     with trace.watching():
         dcp.gather(cache, batch, dcp.Shard(0, 1), 1 << 19, num_rows=4096)
     assert trace.excused == set(EXCUSED)
+
+
+def test_a_training_step(trace):
+    shapes = ((3, 4, 576), (9, 576), (4,), (3, 2, 128), (3, 2), (9, 128))
+    q, kv, sink, index_q, weights, keys = (
+        torch.zeros(shape, dtype=torch.bfloat16, device="npu", requires_grad=True) for shape in shapes
+    )
+    indices = torch.zeros(3, 5, dtype=torch.int32, device="npu")
+    with trace.watching(), torch.autograd.set_multithreading_enabled(False):
+        out, lse = train.sparse_attention(q, kv, indices, 0.1, sink=sink, return_lse=True)
+        target = train.attention_target(q, kv, indices, 0.1, lse)
+        loss = train.indexer_loss(train.indexer_scores(index_q, weights, keys, indices), target)
+        (out.sum() + loss.sum()).backward()
 
 
 def test_speculation(trace):
