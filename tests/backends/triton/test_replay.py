@@ -15,6 +15,8 @@ from sieveops.backends.triton.lib.launch import Device, Launch
 from sieveops.dispatch import ToSlotsCall
 from tests.backends.triton.gate.checks import checked_call
 
+# These zero their sums with PyTorch, so they run whole each time.
+UNREPLAYED = ("sparse_attention_backward", "indexer_scores_backward")
 CALLS = {op: builder for op, builder in tiny_calls().items() if TritonBackend().implements(op)} | {
     "split attention": partial(build.sparse_attention, lengths=(300, 9), k=256, rope=64, sink=True),
     "two caches": partial(build.sparse_attention, format="fp8_ds_v4", extra={}),
@@ -70,7 +72,10 @@ def assert_replays(function, first, second, log, monkeypatch):
         replayer(second)
     replayed, log.launches = log.launches, []
     function(second, log)
-    assert log.replays == len(replayed) == len(log.launches) > 0
+    assert log.replays == (0 if first.op in UNREPLAYED else len(replayed))
+    assert len(replayed) == len(log.launches) > 0
+    if first.op in UNREPLAYED:
+        return
     scratch = range(arena.data_ptr(), arena.data_ptr() + arena.numel())
     for (*got, got_arguments), (*want, want_arguments) in zip(replayed, log.launches, strict=True):
         pairs = zip(got_arguments, want_arguments, strict=True)
