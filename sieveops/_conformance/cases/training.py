@@ -118,7 +118,7 @@ for cases, builder, model, fixed_order in _BUILDERS:
     for dtype in FLOATS:
         cases.add(label(dtype), SMALL if dtype == BF16 else QUICK, builder, dtype=dtype)
     for empty in ("rows", "k", "num_keys"):
-        cases.add(f"{empty}/0", SMALL, builder, **{empty: 0})
+        cases.add(f"{empty}/0", SMALL, partial(builder, **{empty: 0}))
     cases.add("empty_rows", QUICK, builder, pattern="empty_rows")
     cases.add("late_columns", QUICK, builder, pattern="late", k=1024, num_keys=256)
     cases.add("every_pick_is_key_0", QUICK, builder, pattern="key_0", rows=40, k=200)

@@ -10,8 +10,8 @@ from sieveops._ops.block_logits import BlockLogitsCall
 from sieveops.backends.ascend import attention, indexer, merge, support, vendor
 from sieveops.backends.ascend.chips import CHIPS, Chip
 from sieveops.backends.ascend.routes import HERE
-from sieveops.backends.table import TableBackend
-from sieveops.backends.torch import TORCH_OPS, TorchBackend, in_pytorch, storage
+from sieveops.backends.table import Serves, TableBackend
+from sieveops.backends.torch import TORCH_OPS, TorchBackend, storage
 from sieveops.dispatch import (
     Backend,
     Combination,
@@ -34,13 +34,13 @@ class AscendBackend(TableBackend):
         self.name = f"ascend_{chip.name}"
         self._chip = chip
         own = {
-            "store": in_pytorch(_store, *TORCH_OPS["store"].features),
-            "indexer_logits": in_pytorch(_indexer_logits, *TORCH_OPS["indexer_logits"].features),
-            "block_logits": in_pytorch(_block_logits),
-            "indexer_topk": in_pytorch(
+            "store": Serves(_store, *TORCH_OPS["store"].features),
+            "indexer_logits": Serves(_indexer_logits, *TORCH_OPS["indexer_logits"].features),
+            "block_logits": Serves(_block_logits),
+            "indexer_topk": Serves(
                 lambda call: indexer.indexer_topk(call, chip), "return_scores", "keep_first", "keep_last", "keep_from"
             ),
-            "sparse_attention": in_pytorch(
+            "sparse_attention": Serves(
                 lambda call: attention.sparse_attention(call, chip),
                 "q_rope",
                 "counts",
@@ -51,7 +51,7 @@ class AscendBackend(TableBackend):
                 "return_lse",
                 "return_max",
             ),
-            "merge_partials": in_pytorch(lambda call: _merge_partials(call, chip), "sink"),
+            "merge_partials": Serves(lambda call: _merge_partials(call, chip), "sink"),
         }
         super().__init__(TORCH_OPS | own)
 
