@@ -117,7 +117,8 @@ def test_every_op_can_be_captured(make_calls):
     calls = list(make_calls("cuda").values())
 
     def run_all():
-        return pytree.tree_leaves([op(**arguments) for op, arguments in calls][1:])
+        results = pytree.tree_leaves([op(**arguments) for op, arguments in calls])
+        return [result for result in results if result is not None]  # ops that write in place return nothing
 
     run_all()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

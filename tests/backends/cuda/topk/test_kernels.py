@@ -162,7 +162,7 @@ def test_lengths_that_the_previous_kernel_is_still_writing(rows):
         )
 
 
-@pytest.fixture(params=["cluster_rank() % 2", "cluster_rank() == 0", "true"], ids=["odd", "first", "all"])
+@pytest.fixture(params=["cluster::rank() % 2", "cluster::rank() == 0", "true"], ids=["odd", "first", "all"])
 def wrong_guesses(request, tmp_path, monkeypatch):
     """Swaps in a kernel in which some blocks of each cluster read a stale length, as only a race would make them."""
     text, guess = (
