@@ -11,7 +11,7 @@
 //   block, new queries every thread, done with the old ones           every thread, before it copies the new
 //   `sync_copies`      every thread, with its part of the queries     every thread, before wgmma reads them
 //   1 + warpgroup      its threads, with a vote on ue8m0 scales       its threads, for each tile
-#include "sm90/logits/general_scheduler.cuh"
+#include "sm90/logits/lookup.cuh"
 #include "sm90/logits/scattered_keys.cuh"
 #include "sm90/logits/score.cuh"
 
@@ -24,33 +24,7 @@ struct Shared {
   alignas(1024) u8 q[PASSES][PASS_BYTES];  // a launch leaves off the passes that its rows cannot fill
 };
 
-// A tile whose page number is on its way from the table. Each lane holds one key's place.
-struct Lookup {
-  int request;
-  int row;  // negative after the last tile
-  int rows;
-  int position;       // negative if the warpgroup has no tile this time
-  Location location;  // its page is not yet checked against the cache
-};
-
-INLINE Lookup look_up_next(const Params& params, Scheduler& scheduler, const SchedulerScratch& scratch, int warp) {
-  const BatchView& batch = params.batch;
-  if (!scheduler.find_tile(params, scratch)) return {0, -1, 0, -1, {-1, 0}};
-  const Segment& segment = scheduler.segment;
-  const int tile = scheduler.tile + warp / 4;
-  scheduler.tile += WARPGROUPS;
-  Lookup lookup = {segment.request, segment.row, segment.rows, -1, {-1, 0}};
-  if (tile >= scheduler.end_tile) return lookup;
-  lookup.position = tile * TILE_KEYS + warp % 4 * WARP_KEYS;
-  const int position = lookup.position + lane_index();
-  if (!batch.table) {
-    lookup.location = locate(batch, {segment.request, segment.length, segment.start, nullptr}, position);
-  } else if (position < segment.length) {
-    const Location logical = split_by_page(batch, position);
-    lookup.location = {batch.table[segment.request * batch.table_stride + logical.page], logical.offset};
-  }
-  return lookup;
-}
+INLINE int scored_keys(const Params&, int length) { return length; }
 
 INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared, int warp) {
   const u32 seen = copy_scattered_keys(params, lookup.location, shared.stages[warp]);
@@ -91,7 +65,7 @@ INLINE void score_tiles(const Params& params, Shared& shared, int warp) {
     if (tile.position >= 0) read_keys(keys, shared.stages[warp]);
     __syncwarp();
     if (iteration > -2) copy_keys(params, next, shared, warp);
-    next = look_up_next(params, scheduler, shared.scratch, warp);
+    next = look_up_next(params, scheduler, shared.scratch, warp, AllKeys());
     if (iteration == -1) sync_copies();
     if (tile.position >= 0) score_tile(params, tile, keys, shared.q, shared.records);
   }

@@ -20,7 +20,7 @@ struct Segment {
   int group, request;
   int row, rows;
   int group_end;  // the row after the group's last
-  int length;     // of the longest row, or 0 if none needs scoring
+  int length;     // the keys to score for the longest row, or 0 if none needs scoring
   int start;
 
   INLINE int tiles() const { return ceil_div<u32>(length, TILE_KEYS); }
@@ -50,6 +50,9 @@ INLINE int request_of_group(const Params& params, int group) {
   return low;
 }
 
+// How many keys are scored for a segment whose longest row has this length. Each kernel defines it.
+INLINE int scored_keys(const Params& params, int length);
+
 // Completes a segment whose group, request and first row are set.
 INLINE void measure(const Params& params, RequestRows owned, Segment& segment) {
   const BatchView& batch = params.batch;
@@ -76,6 +79,7 @@ INLINE void measure(const Params& params, RequestRows owned, Segment& segment) {
     segment.length = min(segment.length, batch.limit);
   }
   if (segment.length <= params.skipped_length) segment.length = 0;
+  segment.length = scored_keys(params, segment.length);
 }
 
 // The segment that begins at `row`, or at the start of the group if that is later.

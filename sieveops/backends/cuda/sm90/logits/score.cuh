@@ -112,6 +112,13 @@ INLINE void read_record(u32 record, float (&weights)[16], int& length) {
   asm volatile("ld.shared.s32 %0, [%1];" : "=r"(length) : "r"(record + 64) : "memory");
 }
 
+// What a key's sum is multiplied by, from its word of `Stage::scales`.
+template <bool BY_GROUPS>
+INLINE float key_scale(float stored) {
+  const u32 bits = __float_as_uint(stored), exponent = BY_GROUPS ? largest_exponent(bits) : bits & 0xff;
+  return SCALE_ELEMENT == codec::UE8M0 ? codec::ue8m0_to_float(exponent) : stored;
+}
+
 template <bool BY_GROUPS>
 INLINE void score_passes(const Params& params, const WarpTile& tile, const KeyFragments& keys,
                          const u8 (&group)[PASSES][PASS_BYTES], const LaneRecord (&records)[4 * PASSES]) {
@@ -127,8 +134,7 @@ INLINE void score_passes(const Params& params, const WarpTile& tile, const KeyFr
   float scales[LANE_KEYS];
 #pragma unroll
   for (int i = 0; i < LANE_KEYS; ++i) {
-    const u32 bits = __float_as_uint(keys.scales[i]), exponent = BY_GROUPS ? largest_exponent(bits) : bits & 0xff;
-    scales[i] = SCALE_ELEMENT == codec::UE8M0 ? codec::ue8m0_to_float(exponent) : keys.scales[i];
+    scales[i] = key_scale<BY_GROUPS>(keys.scales[i]);
     cells[i] = MINUS_INFINITY;
   }
 #pragma unroll 1
@@ -163,14 +169,18 @@ INLINE void score_passes(const Params& params, const WarpTile& tile, const KeyFr
   } while (--passes);
 }
 
+// Whether any key of a warpgroup's tile has unequal ue8m0 scales. The whole warpgroup calls it.
+INLINE bool has_mixed_scales(const WarpTile& tile, const KeyFragments& keys) {
+  const u32 thread = registers::fresh_thread_index();
+  const bool is_mixed = tile.seen >> thread % 32 & 1 && differ(keys.group_scales);
+  return __any_sync(FULL_WARP, block::sync_or(1 + thread / 128, 128, is_mixed));
+}
+
 // A whole warpgroup calls it.
 INLINE void score_tile(const Params& params, const WarpTile& tile, const KeyFragments& keys,
                        const u8 (&group)[PASSES][PASS_BYTES], const LaneRecord (&records)[4 * PASSES]) {
   if constexpr (SCALE_ELEMENT == codec::UE8M0) {
-    const u32 thread = registers::fresh_thread_index();
-    const bool is_mixed = tile.seen >> thread % 32 & 1 && differ(keys.group_scales);
-    if (UNLIKELY(__any_sync(FULL_WARP, block::sync_or(1 + thread / 128, 128, is_mixed))))
-      return score_passes<true>(params, tile, keys, group, records);
+    if (UNLIKELY(has_mixed_scales(tile, keys))) return score_passes<true>(params, tile, keys, group, records);
   }
   score_passes<false>(params, tile, keys, group, records);
 }
