@@ -8,7 +8,10 @@ namespace block {
 // A named barrier, for whole warps. Name 0 is `__syncthreads`'s.
 INLINE void sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
-// The same, and whether any of the threads voted.
+// Counts towards a named barrier without waiting for it.
+INLINE void arrive(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+
+// As `sync`, and whether any of the threads voted.
 INLINE bool sync_or(int name, int threads, bool vote) {
   u32 any;
   asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\nselp.u32 %0, 1, 0, p;\n}"

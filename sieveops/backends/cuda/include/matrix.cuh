@@ -24,6 +24,12 @@ INLINE void store(u32 row, u32 first, u32 second, u32 third, u32 fourth) {
                : "memory");
 }
 
+INLINE void store_transposed(u32 row, u32 first, u32 second, u32 third, u32 fourth) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(first),
+               "r"(second), "r"(third), "r"(fourth)
+               : "memory");
+}
+
 // sums[0:4] += a b, as m16n8k16 on bf16 or fp16.
 template <codec::Element ELEMENT>
 INLINE void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {

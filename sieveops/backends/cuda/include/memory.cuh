@@ -19,6 +19,31 @@ INLINE void store_shared(u32 address, uint4 chunk) {
                : "memory");
 }
 
+// Zeros unless `wanted`, with no branch.
+INLINE uint4 load_if(const void* address, bool wanted) {
+  uint4 chunk = {};
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n@p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+               : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w)
+               : "l"(address), "r"(+wanted)
+               : "memory");
+  return chunk;
+}
+
+// For bytes that this kernel will not read, so L2 drops them first.
+INLINE void store_streaming(void* address, uint4 chunk) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+               "r"(chunk.w)
+               : "memory");
+}
+
+// Four atomic additions in one instruction, from Hopper on, or nothing.
+INLINE void add_if(float* address, float4 terms, bool wanted) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n@p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};\n}" ::"l"(address),
+      "f"(terms.x), "f"(terms.y), "f"(terms.z), "f"(terms.w), "r"(+wanted)
+      : "memory");
+}
+
 // May come before `wait_for_inputs()`: it bypasses L1, where a value that the previous kernel has yet to write would
 // linger.
 INLINE int load_relaxed(const int* address) {

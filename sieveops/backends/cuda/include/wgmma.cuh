@@ -24,15 +24,18 @@ INLINE void wait() {
 }
 
 // clang-format off
+#define OPERANDS_0_TO_15 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define OPERANDS_0_TO_31 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, " \
-  "%23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define OPERANDS_32_TO_127 \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, " \
-  "%74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, " \
-  "%95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+  OPERANDS_0_TO_15 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define OPERANDS_0_TO_63 \
+  OPERANDS_0_TO_31 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define OPERANDS_0_TO_95 \
+  OPERANDS_0_TO_63 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define OPERANDS_0_TO_127 \
+  OPERANDS_0_TO_95 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(MODE, i) MODE(sums[i]), MODE(sums[i + 1]), MODE(sums[i + 2]), MODE(sums[i + 3])
 #define SUMS_16(MODE, i) SUMS_4(MODE, i), SUMS_4(MODE, i + 4), SUMS_4(MODE, i + 8), SUMS_4(MODE, i + 12)
 #define SUMS_32(MODE, i) SUMS_16(MODE, i), SUMS_16(MODE, i + 16)
@@ -63,9 +66,33 @@ INLINE void m64n64k16(float (&sums)[32], u64 a, u64 b) {
 // sums = a b, or += if `adds`, with b MN-major. Either way the sums must have been given values.
 template <codec::Element ELEMENT>
 INLINE void m64n256k16(float (&sums)[128], u64 a, u64 b, bool adds) {
-  WGMMA_16_BITS("%130", "m64n256k16", "{" OPERANDS_0_TO_31 ", " OPERANDS_32_TO_127 "}, %128, %129, adds, 1, 1, 0, 1;\n}"
+  WGMMA_16_BITS("%130", "m64n256k16", "{" OPERANDS_0_TO_127 "}, %128, %129, adds, 1, 1, 0, 1;\n}"
                 : SUMS_32("+f", 0), SUMS_32("+f", 32), SUMS_32("+f", 64), SUMS_32("+f", 96)
                 : "l"(a), "l"(b), "r"(static_cast<u32>(adds)));
+}
+
+// sums += a^T b^T: that is, with a MN-major.
+template <codec::Element ELEMENT>
+INLINE void m64n32k16_transposed_a(float (&sums)[16], u64 a, u64 b) {
+  WGMMA_16_BITS("1", "m64n32k16", "{" OPERANDS_0_TO_15 "}, %16, %17, adds, 1, 1, 1, 0;\n}"
+                : SUMS_16("+f", 0) : "l"(a), "l"(b));
+}
+
+// sums = a b, or += with ADDS, with b MN-major and 128 or 192 wide.
+template <codec::Element ELEMENT, bool ADDS, int SUMS>
+INLINE void m64k16_transposed_b(float (&sums)[SUMS], const u32 (&a)[4], u64 b) {
+  static_assert(SUMS == 64 || SUMS == 96);
+#define WGMMA_WIDE(MODE, SCALE_SUMS) \
+  if constexpr (SUMS == 64) { \
+    WGMMA_16_BITS(SCALE_SUMS, "m64n128k16", "{" OPERANDS_0_TO_63 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, 1;\n}" \
+                  : SUMS_32(MODE, 0), SUMS_32(MODE, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+  } else { \
+    WGMMA_16_BITS(SCALE_SUMS, "m64n192k16", "{" OPERANDS_0_TO_95 "}, {%96, %97, %98, %99}, %100, adds, 1, 1, 1;\n}" \
+                  : SUMS_32(MODE, 0), SUMS_32(MODE, 32), SUMS_32(MODE, 64) \
+                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+  }
+  if constexpr (ADDS) { WGMMA_WIDE("+f", "1") }
+  else { WGMMA_WIDE("=f", "0") }
 }
 
 // sums = a b^T, or += with ADDS. The descriptor comes in halves: arithmetic on all 64 bits would leave the uniform
