@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 endif
 PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
-CUDA_SOURCES = $(shell find sieveops -name '*.cu' -o -name '*.cuh')
+CUDA_SOURCES = $(shell find sieveops tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-nemo test-oldest-transformers lint format pins publish clean
 
