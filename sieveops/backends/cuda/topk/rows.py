@@ -17,7 +17,7 @@ from sieveops.dispatch import Combination, TopkCall
 
 features = ("lengths", "column_starts", "return_scores")
 
-_THREADS = 256
+THREADS = 256
 _STORAGE_BYTES = 22 << 10
 _CANDIDATE_BYTES = 8
 _CAPACITIES = (6144, 12288, 24576)  # of the list of candidates, which needs room for about 3 k
@@ -41,7 +41,7 @@ _FIELDS: dict[str, FieldType] = {
     "first_row": I32,
 }
 _PARAMS = Struct("Params", **_FIELDS, lengths=POINTER, column_starts=POINTER)
-_BATCH_PARAMS = Struct("Params", **_FIELDS, batch=BATCH_VIEW)
+BATCH_PARAMS = Struct("Params", **_FIELDS, batch=BATCH_VIEW)
 
 Selector = Callable[[Tensor, Values, Tensor, Tensor | None], None]  # takes logits, a `batch_view`, out and out_scores
 
@@ -54,15 +54,15 @@ class _Plan(NamedTuple):
     part: int  # the longest that is not worth splitting further
 
 
-def _spec(dtype: torch.dtype, from_batch: bool) -> KernelSpec:
+def spec(dtype: torch.dtype, from_batch: bool) -> KernelSpec:
     defines = (
-        ("THREADS", _THREADS),
+        ("THREADS", THREADS),
         ("STORAGE_BYTES", _STORAGE_BYTES),
         ("SCORE_ELEMENT", constant(dtype)),
         ("SCORE_BYTES", dtype.itemsize),
         ("FROM_BATCH", from_batch),
     )
-    return KernelSpec("topk/topk.cu", "topk", _BATCH_PARAMS if from_batch else _PARAMS, defines)
+    return KernelSpec("topk/topk.cu", "topk", BATCH_PARAMS if from_batch else _PARAMS, defines)
 
 
 def objections(combination: Combination) -> list[str]:
@@ -70,8 +70,8 @@ def objections(combination: Combination) -> list[str]:
 
 
 def variants() -> Iterator[KernelSpec]:
-    yield from (_spec(dtype, False) for dtype in (torch.float32, torch.float16, torch.bfloat16))
-    yield _spec(torch.float32, True)
+    yield from (spec(dtype, False) for dtype in (torch.float32, torch.float16, torch.bfloat16))
+    yield spec(torch.float32, True)
 
 
 @prepared_by_partition
@@ -124,11 +124,29 @@ def _prepare(
     """The launch, and what fills its parameters given the addresses."""
     rows, width = scores.shape
     kernel, shared_bytes, capacity, cluster, part = _plan(partition, scores.dtype, from_batch, rows, width, k)
-    fill = (_BATCH_PARAMS if from_batch else _PARAMS).partial(
+    fill = prepare_params(scores, k, out, out_scores, first_row, capacity, cluster, part, from_batch=from_batch)
+    grid = (rows * cluster, 1, 1)
+    return lambda params: kernel.launch(grid, THREADS, shared_bytes, params, cluster), fill
+
+
+def prepare_params(
+    scores: Tensor,
+    k: int,
+    out: Tensor,
+    out_scores: Tensor | None,
+    first_row: int,
+    capacity: int,
+    cluster: int = 1,
+    part: int = _COPIED_PART,
+    *,
+    from_batch: bool,
+) -> Fill:
+    """What fills `Params`, given the addresses."""
+    return (BATCH_PARAMS if from_batch else _PARAMS).partial(
         stride=scores.stride(0),
         out_stride=out.stride(0),
         out_scores_stride=0 if out_scores is None else out_scores.stride(0),
-        width=width,
+        width=scores.shape[1],
         k=k,
         capacity=capacity,
         cluster_shift=cluster.bit_length() - 1,
@@ -136,15 +154,17 @@ def _prepare(
         sample_density=-(-(2**31) // max(k, _LEAST_SAMPLED_K)),
         first_row=first_row,
     )
-    grid = (rows * cluster, 1, 1)
-    return lambda params: kernel.launch(grid, _THREADS, shared_bytes, params, cluster), fill
+
+
+def shared_bytes_for(capacity: int) -> int:
+    return _STORAGE_BYTES + capacity * _CANDIDATE_BYTES
 
 
 @lru_cache(maxsize=4096)
 def _plan(partition: Partition, dtype: torch.dtype, from_batch: bool, rows: int, width: int, k: int) -> _Plan:
-    kernel = load(_spec(dtype, from_batch), partition.device)
+    kernel = load(spec(dtype, from_batch), partition.device)
     capacity = next((capacity for capacity in _CAPACITIES if 14 * k <= 5 * capacity), 0)
-    shared_bytes = _STORAGE_BYTES + capacity * _CANDIDATE_BYTES
+    shared_bytes = shared_bytes_for(capacity)
     cluster, part = _team(kernel, shared_bytes, rows, width, partition) if width > k else (1, _LEAST_PART)
     return _Plan(kernel, shared_bytes, capacity, cluster, part)
 
@@ -165,4 +185,4 @@ def _team(kernel: Kernel, shared_bytes: int, rows: int, width: int, partition: P
 
 @cache
 def _resident_clusters(kernel: Kernel, shared_bytes: int, size: int, partition: Partition) -> int:
-    return kernel.resident_clusters(_THREADS, shared_bytes, size, partition)
+    return kernel.resident_clusters(THREADS, shared_bytes, size, partition)

@@ -165,14 +165,13 @@ def test_lengths_that_the_previous_kernel_is_still_writing(rows):
 @pytest.fixture(params=["cluster::rank() % 2", "cluster::rank() == 0", "true"], ids=["odd", "first", "all"])
 def wrong_guesses(request, tmp_path, monkeypatch):
     """Swaps in a kernel in which some blocks of each cluster read a stale length, as only a race would make them."""
-    text, guess = (
-        (Path(launches.__file__).parent / "topk.cu").read_text(),
-        "storage.guess = settled_extent(params, {});",
-    )
+    folder, guess = Path(launches.__file__).parent, "storage.guess = settled_extent(params, {});"
+    usual_path = (folder / "usual_path.cuh").read_text()
+    text = (folder / "topk.cu").read_text().replace('#include "topk/usual_path.cuh"', usual_path)
     assert guess in text
-    source, spec = tmp_path / "topk.cu", launches._spec
+    source, spec = tmp_path / "topk.cu", launches.spec
     source.write_text(text.replace(guess, f"{{ {guess} if ({request.param}) storage.guess.length /= 3; }}"))
-    monkeypatch.setattr(launches, "_spec", lambda *args: spec(*args)._replace(source=str(source)))
+    monkeypatch.setattr(launches, "spec", lambda *args: spec(*args)._replace(source=str(source)))
     monkeypatch.setattr(launches, "_plan", launches._plan.__wrapped__)
     so.reload_env()  # drops prepared launches
     yield

@@ -12,7 +12,6 @@
 //   `sync_copies`      every thread, with its part of the queries     every thread, before wgmma reads them
 //   1 + warpgroup      its threads, with a vote on ue8m0 scales       its threads, for each tile
 #include "sm90/logits/lookup.cuh"
-#include "sm90/logits/scattered_keys.cuh"
 #include "sm90/logits/score.cuh"
 
 struct Shared {
@@ -25,14 +24,6 @@ struct Shared {
 };
 
 INLINE int scored_keys(const Params&, int length) { return length; }
-
-INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared, int warp) {
-  const u32 seen = copy_scattered_keys(params, lookup.location, shared.stages[warp]);
-  if (lane_index() == 0) {
-    shared.tiles[warp] = {lookup.row, lookup.rows, lookup.position, seen};
-    shared.requests[warp] = lookup.request;
-  }
-}
 
 INLINE void score_tiles(const Params& params, Shared& shared, int warp) {
   Scheduler scheduler = make_scheduler(params, shared.scratch);

@@ -1,6 +1,7 @@
-// Finds the keys of a warp's next tile in a block's share.
+// The steps by which a warp gets each tile of its block's share: look its keys up, and copy them.
 #pragma once
 #include "sm90/logits/general_scheduler.cuh"
+#include "sm90/logits/scattered_keys.cuh"
 
 // A tile whose page number is on its way from the table. Each lane holds one key's place.
 struct Lookup {
@@ -36,4 +37,14 @@ INLINE Lookup look_up_next(const Params& params, Scheduler& scheduler, const Sch
     lookup.location = {batch.table[segment.request * batch.table_stride + logical.page], logical.offset};
   }
   return lookup;
+}
+
+// `Shared` has each warp's stage, and the tile and the request of the keys in it.
+template <class Shared>
+INLINE void copy_keys(const Params& params, const Lookup& lookup, Shared& shared, int warp) {
+  const u32 seen = copy_scattered_keys(params, lookup.location, shared.stages[warp]);
+  if (lane_index() == 0) {
+    shared.tiles[warp] = {lookup.row, lookup.rows, lookup.position, seen};
+    shared.requests[warp] = lookup.request;
+  }
 }

@@ -41,12 +41,16 @@ INLINE void start_step(float (&dots)[32], const u32 (&half)[16], u32 queries, in
   wgmma::m64n64k32_e4m3<ADDS>(dots, half + 4 * step, queries + 2 * step, layout);
 }
 
-INLINE void multiply(float (&dots)[32], const KeyFragments& keys, int half, u32 queries) {
+INLINE void start_multiplying(float (&dots)[32], const KeyFragments& keys, int half, u32 queries) {
   wgmma::fence();
   start_step<false>(dots, keys.halves[half], queries, 0);
 #pragma unroll
   for (int step = 1; step < STEPS; ++step) start_step<true>(dots, keys.halves[half], queries, step);
   wgmma::commit();
+}
+
+INLINE void multiply(float (&dots)[32], const KeyFragments& keys, int half, u32 queries) {
+  start_multiplying(dots, keys, half, queries);
   wgmma::wait<0>();
 }
 

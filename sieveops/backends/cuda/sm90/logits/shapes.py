@@ -131,6 +131,19 @@ def variants() -> Iterator[KernelSpec]:
             yield from (shape.spec(heads, dtype, form) for dtype in (_OUTPUTS if form == KeyForm() else _OUTPUTS[:1]))
 
 
+def general_groups(batch: Batch, cache: PagedCache, num_rows: int, rows: range, group_rows: int) -> Groups:
+    """For general_scheduler.cuh, and `rows` of the batch's `num_rows`."""
+    requests = batch.num_requests
+    if not requests or batch.length_limit(cache) == 0:
+        return Groups(group_rows)
+    if batch.cu_seqlens_q is not None:
+        return Groups(group_rows, num_groups=requests + len(rows) // group_rows)
+    rows_each = max(num_rows // requests, 1)
+    first, last = rows[0] // rows_each, rows[-1] // rows_each
+    groups_each = _ceil_div(min(rows_each, len(rows)), group_rows)
+    return Groups(group_rows, first, groups_each, (last - first + 1) * groups_each)
+
+
 def plan(batch: Batch, cache: PagedCache, form: KeyForm, heads: int, num_rows: int, rows: range) -> Plan:
     """For scoring `rows` of the batch's `num_rows`."""
     padded_heads = next(each for each in PADDED_HEADS if each >= heads)
@@ -148,14 +161,7 @@ def plan(batch: Batch, cache: PagedCache, form: KeyForm, heads: int, num_rows: i
         shared_bytes = DECODE.shared_bytes(min(most_passes, passes))
         return Plan(DECODE, padded_heads, Groups(passes * pass_rows), shared_bytes, most_tiles)
 
-    group_rows = GENERAL.passes * pass_rows
-    if limit == 0:
-        groups = Groups(group_rows)
-    elif is_ragged:
-        groups = Groups(group_rows, num_groups=requests + len(rows) // group_rows)
-    else:
-        first, last, groups_each = rows[0] // rows_each, rows[-1] // rows_each, _ceil_div(most_rows, group_rows)
-        groups = Groups(group_rows, first, groups_each, (last - first + 1) * groups_each)
+    groups = general_groups(batch, cache, num_rows, rows, GENERAL.passes * pass_rows)
     return Plan(GENERAL, padded_heads, groups, GENERAL.shared_bytes(min(most_passes, GENERAL.passes)), INT32_MAX)
 
 
