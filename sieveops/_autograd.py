@@ -17,10 +17,15 @@ from sieveops._ops.sparse_attention import sparse_attention
 from sieveops._ops.sparse_attention_backward import sparse_attention_backward
 
 
-def _remember(ctx: Any, deterministic: bool, backend: str | None) -> None:
+def remember_options(ctx: Any, deterministic: bool, backend: str | None) -> None:
     """The backward runs later and on another thread, where a `use_backend` block no longer holds."""
     ctx.deterministic, ctx.backend = deterministic, backend
     ctx.scope = () if torch.compiler.is_compiling() else scoped.get()
+
+
+def refuse_second_derivative() -> None:
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError("sieveops.train has no second derivatives: call backward without create_graph=True")
 
 
 @contextmanager
@@ -33,13 +38,35 @@ def _as_in_forward(ctx: Any) -> Iterator[dict[str, Any]]:
     if torch.compiler.is_compiling():
         yield options
         return
-    if torch.is_grad_enabled():
-        raise RuntimeError("sieveops.train has no second derivatives: call backward without create_graph=True")
+    refuse_second_derivative()
     token = scoped.set(ctx.scope)
     try:
         yield options
     finally:
         scoped.reset(token)
+
+
+def attention_gradients(
+    ctx: Any,
+    q: Tensor,
+    kv: Tensor,
+    sink: Tensor | None,
+    indices: Tensor,
+    counts: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Those of q, of kv in fp32, and of the sink. `ctx` holds the scale and what `remember_options` gave it."""
+    with _as_in_forward(ctx) as options:
+        grad_q, grad_kv, delta = sparse_attention_backward(
+            q, kv, indices, ctx.scale, out, lse, grad_out, counts=counts, sink=sink, grad_lse=grad_lse, **options
+        )
+    if sink is None:
+        return grad_q, grad_kv, None
+    beside_keys = torch.sigmoid(sink.float() - lse) * delta
+    return grad_q, grad_kv, -torch.where(lse == -torch.inf, 0, beside_keys).sum(0).to(sink.dtype)
 
 
 class SparseAttention(torch.autograd.Function):
@@ -72,20 +99,15 @@ class SparseAttention(torch.autograd.Function):
         )
         ctx.save_for_backward(q, kv, sink, indices, counts, out, lse)
         ctx.scale = scale
-        _remember(ctx, deterministic, backend)
+        remember_options(ctx, deterministic, backend)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, kv, sink, indices, counts, out, lse = ctx.saved_tensors
-        with _as_in_forward(ctx) as options:
-            grad_q, grad_kv, delta = sparse_attention_backward(
-                q, kv, indices, ctx.scale, out, lse, grad_out, counts=counts, sink=sink, grad_lse=grad_lse, **options
-            )
-        grad_sink = None
-        if sink is not None:
-            beside_keys = torch.sigmoid(sink.float() - lse) * delta
-            grad_sink = -torch.where(lse == -torch.inf, 0, beside_keys).sum(0).to(sink.dtype)
+        grad_q, grad_kv, grad_sink = attention_gradients(
+            ctx, q, kv, sink, indices, counts, out, lse, grad_out, grad_lse
+        )
         return grad_q, grad_kv.to(kv.dtype), grad_sink, None, None, None, None, None, None
 
 
@@ -96,7 +118,7 @@ class IndexerScores(torch.autograd.Function):
     ) -> Tensor:
         scores = indexer_scores(q, weights, keys, indices, backend=backend)
         ctx.save_for_backward(q, weights, keys, indices)
-        _remember(ctx, deterministic, backend)
+        remember_options(ctx, deterministic, backend)
         return scores
 
     @staticmethod

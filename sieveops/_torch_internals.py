@@ -13,6 +13,7 @@ __all__ = [
     "current_gpu",
     "current_raw_stream",
     "dispatch_modes",
+    "has_backward_hooks",
     "has_forward_hooks",
     "has_global_forward_hooks",
     "is_autocast_on",
@@ -39,6 +40,10 @@ assert_on_device = torch._assert_async  # (condition, message), with no host syn
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def has_global_forward_hooks() -> bool:

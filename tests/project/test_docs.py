@@ -28,6 +28,7 @@ RUNNABLE = [
     "docs/formats.md",
     "docs/backends.md",
     "docs/transformers.md",
+    "docs/training.md",
 ]
 
 
@@ -41,7 +42,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [*RUNNABLE, pytest.param("README.md", marks=pytest.mark.gpu, id="README.md-gpu")])
 def test_samples_run(page):
-    if "transformers" in page:
+    if "from transformers" in read(page):
         pytest.importorskip("transformers")
     namespace = {}
     try:

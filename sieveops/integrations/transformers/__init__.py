@@ -5,6 +5,6 @@ try:
 except ImportError as _error:
     raise ImportError(f"{__name__} needs transformers 5.17 or later: {_error}") from _error
 
-from sieveops.integrations.transformers._enable import disable, enable
+from sieveops.integrations.transformers._enable import disable, enable, indexer_loss
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "indexer_loss"]

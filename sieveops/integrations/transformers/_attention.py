@@ -28,9 +28,9 @@ def attend(
     if hidden_states.dtype not in PLAIN_FORMATS:
         raise TypeError(f"the model must be in bf16, fp16 or fp32 on sieveops, got {hidden_states.dtype}")
     kind = CompressedLayer if traits.compressed else LatentLayer
-    with torch.no_grad():
+    with torch.set_grad_enabled(torch.is_grad_enabled() and step.is_first):
         out, picks = kind(module, hidden_states, step, position_embeddings, position_ids).run(prev_topk_indices)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not step.is_first:
         out = _NoBackward.apply(out, *(each for each in (hidden_states, *module.parameters()) if each.requires_grad))
     return (out, None, picks) if traits.hands_on_picks else (out, None)
 
@@ -38,14 +38,17 @@ def attend(
 # An op, so that a compiled model raises when its backward pass runs, and not when that is traced.
 @torch.library.custom_op("sieveops_transformers::refuse_backward", mutates_args=())
 def _refuse_backward(gradient: Tensor) -> Tensor:
-    raise RuntimeError("sieveops is inference-only: call disable(model) to train it")
+    raise RuntimeError(
+        "a pass that continues a cache cannot be trained on sieveops, as cached tokens get no gradient: "
+        "pass the whole sequence, with no cache"
+    )
 
 
 _refuse_backward.register_fake(lambda gradient: gradient.new_empty(()))
 
 
 class _NoBackward(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, yet never yields a gradient that silently lacks attention's share."""
+    """Lets a forward pass run outside `no_grad`, yet never yields a gradient that silently lacks the cache's share."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, *sources: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 
 import sieveops as so
+from sieveops.integrations.transformers._gradients import Keys, store, transform
+from sieveops.integrations.transformers._heads import Heads, Picks, Source
 from sieveops.integrations.transformers._layer import ALL, Layer, Rotation
 from sieveops.integrations.transformers._modules import (
     ByRows,
@@ -32,43 +34,32 @@ class CompressedLayer(Layer):
 
     def run(self, earlier_picks: None) -> tuple[Tensor, None]:
         module, compressor, dim = self.module, self.module.compressor, self.module.head_dim
-        format, pooled, picks = self.latent_format(dim - self._rope_dim, self._rope_dim), None, None
+        format, pools = self.latent_format(dim - self._rope_dim, self._rope_dim), []
         if compressor is not None:
-            size = require_unwrapped(compressor, "the compressor").compress_rate
-            pooled = self.cache("latent", format, dim, size)
-            self._compress(compressor, "latent", pooled)
-            format, pools = pooled.format, self.rows.batches(size)
+            size, picks = require_unwrapped(compressor, "the compressor").compress_rate, Picks()
+            pooled = self._compress(compressor, "latent", self.cache("latent", format, dim, size), self.hidden)
             if getattr(compressor, "indexer", None) is not None:
-                picks = self._pick(require_unwrapped(compressor.indexer, "the indexer"))
+                with self.indexing():
+                    picks = self._pick(require_unwrapped(compressor.indexer, "the indexer"))
+            format, pools = pooled.cache.format, [Source(pooled, self.rows.batches(size), picks)]
 
         keys, norm = defer_norm(module.kv_norm, module.kv_proj(self.hidden))
-        keys = so.transform(keys, norm=norm, rotary=self._rotation.of(ALL))
-        window, windows = (
-            self.window_cache(keys, module.sliding_window, format),
-            self.rows.windows(module.sliding_window),
+        keys = transform(keys, norm=norm, rotary=self._rotation.of(ALL))
+        window = Source(
+            self.window_cache(keys, module.sliding_window, format), self.rows.windows(module.sliding_window)
         )
+        heads = Heads([window, *pools], module.scaling, module.sinks, dim)
         queries, query_norm = self._queries()
 
-        def heads(chunk: Chunk) -> Tensor:
+        def attend(chunk: Chunk) -> Tensor:
             rows = chunk.rows
-            out = so.sparse_attention(
-                so.transform(queries(rows).unflatten(1, (-1, dim)), norm=query_norm, rotary=self._rotation.of(rows)),
-                window,
-                None,
-                module.scaling,
-                batch=windows[chunk.number],
-                sink=module.sinks,
-                extra_cache=pooled,
-                extra_indices=None if picks is None else picks[rows],
-                extra_batch=None if pooled is None else pools[chunk.number],
-                value_dim=dim,
-            )
-            return so.transform(out, rotary=self._rotation.of(rows, inverse=True)).flatten(1)
+            q = transform(queries(rows).unflatten(1, (-1, dim)), norm=query_norm, rotary=self._rotation.of(rows))
+            return transform(heads.attend(chunk, q), rotary=self._rotation.of(rows, inverse=True)).flatten(1)
 
         def project(out: Tensor) -> Any:
             return module.o_b_proj(module.o_a_proj(out.unflatten(-1, (module.config.o_groups, -1))).flatten(-2))
 
-        return self.output(heads, project, module.o_a_proj, module.o_b_proj), None
+        return self.output(heads, attend, project, module.o_a_proj, module.o_b_proj), None
 
     def _queries(self) -> tuple[ByRows, so.Norm | None]:
         """With the norm that each head is still to get."""
@@ -79,20 +70,19 @@ class CompressedLayer(Layer):
         whole = module.q_b_norm(q.transpose(1, 2)).transpose(1, 2).flatten(2).flatten(0, 1)
         return lambda rows: whole[rows], None
 
-    def _compress(self, owner: Any, name: str, cache: so.PagedCache) -> None:
+    def _compress(self, owner: Any, name: str, cache: so.PagedCache, hidden: Tensor) -> Keys:
         """Stores the pools that this step finishes, each rotated as its first token."""
-        hidden, pools = self.hidden, self.rows.pools(owner.compress_rate)
+        pools = self.rows.pools(owner.compress_rate)
         bias = parameter(owner, "position_bias", hidden)
         pooled = self.pool(name, owner.kv_proj(hidden), owner.gate_proj(hidden), bias, owner.head_dim)
         rotation = self.rotation(*owner.rotary_emb(pooled, position_ids=pools.starts, layer_type="compress"))
         rows, norm = defer_norm(owner.kv_norm, pooled)
-        so.store(cache, rows, pools.slots, norm=norm, rotary=rotation.of(ALL))
+        return store(cache, rows, pools.slots, norm=norm, rotary=rotation.of(ALL))
 
-    def _pick(self, indexer: Any) -> Tensor:
-        hidden, size = self.hidden, indexer.compress_rate
-        cache = self.index_cache(indexer.head_dim, size)
-        self._compress(indexer, "index", cache)
+    def _pick(self, indexer: Any) -> Picks:
+        hidden, size = self.hidden.detach(), indexer.compress_rate
+        keys = self._compress(indexer, "index", self.index_cache(indexer.head_dim, size), hidden)
         weights = require_unwrapped(indexer.scorer, "the indexer's scorer").weights_proj(hidden)
         rotation = self.rotation(*indexer.rotary_emb(hidden, position_ids=self._position_ids, layer_type="compress"))
-        queries = by_rows(indexer.q_b_proj, self._query_input)
-        return self.pick(queries, weights, cache, indexer.index_topk, rotation, size)
+        queries = by_rows(indexer.q_b_proj, self._query_input.detach())
+        return Picks(*self.pick(queries, weights, keys, indexer.index_topk, rotation, size))

@@ -14,6 +14,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from sieveops.integrations.transformers._architectures import architecture_of
 from sieveops.integrations.transformers._cache import PagedLayer
+from sieveops.integrations.transformers._indexer_loss import loss_of
 from sieveops.integrations.transformers._modules import is_stock
 from sieveops.integrations.transformers._step import Step, require, step_in
 
@@ -51,17 +52,23 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     if not option("is_causal", True):
         raise ValueError("is_causal=False is not available on sieveops, whose indexer is causal")
     if decoder.training and config.attention_dropout:
-        raise ValueError("attention dropout is not available on sieveops, which is inference-only: call model.eval()")
+        raise ValueError(
+            "attention dropout is not available on sieveops: set config.attention_dropout = 0, or call model.eval()"
+        )
     for attention in (layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")):
         if "forward" not in attention.__dict__ and is_attention(attention):
             raise ValueError("an attention module was replaced after enable(model): call that again")
     given = [kwargs.pop(name, None) for name in _CACHE_NAMES]
     cache = given[1] if given[0] is None else given[0]
-    if cache is None and option("use_cache"):
+    is_checkpointed = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
+    if cache is None and option("use_cache") and not is_checkpointed:
         cache = DynamicCache(config=config)
     _refuse_packing(kwargs, cache)
 
-    step = Step(tokens, mask, {} if cache is None else _adopt(cache, config), decoder._sieveops_fp8)
+    layers, loss = {} if cache is None else _adopt(cache, config), loss_of(decoder)
+    step = Step(tokens, mask, layers, decoder._sieveops_fp8, loss is not None)
+    if loss is not None:
+        loss.latest = None
     masks: dict[str, Any] = dict.fromkeys(config.layer_types, step)
     if "linear_attention" in masks:  # these layers stay stock, and like theirs this mask covers a prefill's new tokens
         is_masked = mask is not None and tokens.shape[1] > 1
@@ -73,8 +80,16 @@ def begin_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 
 def end_step(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     step = step_in(kwargs.get("attention_mask"))
-    if step is not None:
-        step.commit()
+    if step is None:
+        return
+    if (loss := loss_of(decoder)) is not None and (latest := step.indexer_loss()) is not None:
+        if decoder.training and not latest.requires_grad:
+            raise ValueError(
+                "indexer_loss is set, but no indexer has a weight that requires a gradient: "
+                "unfreeze them, or name their projections in peft's target_modules"
+            )
+        loss.latest = latest
+    step.commit()
 
 
 def mask_for_generate(config: Any, attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:

@@ -6,13 +6,15 @@ The stock attention hook sees only keys and values expanded per head, so each at
 from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin
 
+from sieveops._data import checks as check
 from sieveops._data.formats import FORMATS
 from sieveops.integrations.transformers._architectures import ARCHITECTURES, architecture_of
 from sieveops.integrations.transformers._attention import attend
 from sieveops.integrations.transformers._decoder import begin_step, end_step, is_attention, mask_for_generate, run_step
+from sieveops.integrations.transformers._indexer_loss import loss_of, set_indexer_loss
 from sieveops.integrations.transformers._layer import FP8_FORMATS
 from sieveops.integrations.transformers._modules import has_own_forward, is_stock
 
@@ -21,18 +23,24 @@ Model = TypeVar("Model", bound=nn.Module)
 _begin_step, _end_step = begin_step, end_step  # the hooks of a model that the first release pickled
 
 
-def enable(model: Model, *, fp8: bool = False) -> Model:
+def enable(model: Model, *, fp8: bool = False, indexer_loss: float = 0.0) -> Model:
     """Makes a transformers model use our indexer, absorbed sparse attention and paged cache. Returns it.
 
-    The model is changed in place. Its weights, and so its checkpoints, stay as they are. It is then for inference
-    only: a backward pass through attention raises.
+    The model is changed in place. Its weights, and so its checkpoints, stay as they are. It can be trained, and
+    a training pass computes the very values that serving does.
 
     Args:
         model: one with an indexer and one shared KV head, such as DeepSeek V3.2 or V4, GLM-5 or Hy4.
         fp8: keep the latents and index keys in fp8, which nearly halves the cache and is faster. By default they are
             kept in the model's dtype. Calling `enable` again changes this for new caches.
+        indexer_loss: the weight with which the indexers' KL loss is added to the loss that the model returns for
+            `labels`. At 0 the indexers get no gradient, as in the stock model.
     """
     decoders = _decoders(model)
+    if (indexer_loss := check.finite("indexer_loss", indexer_loss)) < 0:
+        raise ValueError(f"indexer_loss is a weight, and must be at least 0; got {indexer_loss}")
+    if indexer_loss and not any(getattr(each, "indexer", None) is not None for each in model.modules()):
+        raise ValueError("indexer_loss is set, but no layer of this model has an indexer")
     layers = [layer for decoder in decoders for layer in _layers_to_take(decoder)]
     if fp8:
         for attention in filter(is_attention, model.modules()):
@@ -48,6 +56,7 @@ def enable(model: Model, *, fp8: bool = False) -> Model:
         decoder._sieveops_fp8 = bool(fp8)
     for generator in _generators(model):
         generator.create_masks_for_generate = mask_for_generate
+    set_indexer_loss(model, decoders, indexer_loss)
     return model
 
 
@@ -68,7 +77,23 @@ def disable(model: Model) -> Model:
     for generator in _generators(model):
         if vars(generator).get("create_masks_for_generate") is mask_for_generate:
             del generator.create_masks_for_generate
+    set_indexer_loss(model, decoders, 0)
     return model
+
+
+def indexer_loss(model: nn.Module) -> Tensor:
+    """The indexers' KL loss in the model's latest forward pass, before its weight: the mean over layers and tokens.
+
+    Log it, or add it to a loss of your own. One that the model returns for `labels` already includes it.
+    """
+    losses = [loss.latest for loss in map(loss_of, _decoders(model)) if loss is not None]
+    if not losses:
+        raise ValueError("the indexers are frozen: call enable(model, indexer_loss=1.0) before the forward pass")
+    if not (found := [loss for loss in losses if loss is not None]):
+        raise ValueError(
+            "there is no indexer loss: the latest forward pass must have autograd on, and continue no cache"
+        )
+    return sum(found[1:], found[0])
 
 
 def _decoders(model: Any) -> list[Any]:

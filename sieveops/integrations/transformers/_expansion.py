@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sieveops._data.chunks import runs
+from sieveops.integrations.transformers._gradients import needs_gradient
 from sieveops.integrations.transformers._modules import is_hooked, is_plain_weight
 from sieveops.integrations.transformers._step import Chunk, require
 
@@ -37,11 +38,25 @@ def _measure(attention: Any, latents: Tensor) -> Tensor:
 
     They are what it makes of the identity, and hold only if it does the same to the real latents.
     """
-    linear, (requests, tokens, rank) = attention.kv_b_proj, latents.shape
+    linear, (requests, _, rank) = attention.kv_b_proj, latents.shape
+    if torch.is_grad_enabled() and any(
+        isinstance(each, nn.Dropout) and each.training and each.p for each in linear.modules()
+    ):
+        raise ValueError(
+            f"layer {attention.layer_idx}'s kv_b_proj has dropout, which sieveops cannot absorb: "
+            "set lora_dropout=0, or exclude_modules=['kv_b_proj']"
+        )
     # peft's `adapter_names` gives each request its own adapter, through hooks.
     copies = requests if any(is_hooked(each) for each in linear.modules()) else 1
     identity = torch.eye(rank, dtype=latents.dtype, device=latents.device).repeat(copies, 1, 1, 1)
     transposed = linear(identity)
+    _check(attention, transposed, latents)
+    return transposed[:, 0].mT
+
+
+@torch.no_grad()
+def _check(attention: Any, transposed: Tensor, latents: Tensor) -> None:
+    linear, (requests, tokens, _) = attention.kv_b_proj, latents.shape
     is_quantized = any(_is_quantized(each) for each in (*linear.parameters(), *linear.buffers()))
     tolerance = _QUANTIZED_ROUNDING if is_quantized else _ROUNDING[transposed.dtype]
     for run in runs(tokens, max(_TOKENS_PER_CHECK // requests, 1)):
@@ -53,7 +68,6 @@ def _measure(attention: Any, latents: Tensor) -> Tensor:
             f"layer {attention.layer_idx}'s kv_b_proj, with its hooks and wrappers, does more than multiply by a "
             "matrix, so sieveops cannot absorb it: remove them, or call disable(model)",
         )
-    return transposed[:, 0].mT
 
 
 def _is_quantized(weight: Tensor) -> bool:
@@ -70,5 +84,8 @@ def _per_head(vectors: Tensor, matrices: Tensor, chunk: Chunk) -> Tensor:
     if torch.compiler.is_compiling():  # which takes no strided `out`
         return torch.bmm(vectors.transpose(0, 1), matrices[0]).transpose(0, 1).contiguous()
     out = vectors.new_empty((*vectors.shape[:2], matrices.shape[3]))
-    torch.bmm(vectors.transpose(0, 1), matrices[0], out=out.transpose(0, 1))
+    if needs_gradient(vectors, matrices):  # autograd takes no `out`; this is the same product
+        out.transpose(0, 1).baddbmm_(vectors.transpose(0, 1), matrices[0], beta=0)
+    else:
+        torch.bmm(vectors.transpose(0, 1), matrices[0], out=out.transpose(0, 1))
     return out

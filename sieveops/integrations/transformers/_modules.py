@@ -7,10 +7,12 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import sieveops as so
-from sieveops._torch_internals import has_forward_hooks, has_global_forward_hooks
+from sieveops._torch_internals import has_backward_hooks, has_forward_hooks, has_global_forward_hooks
+from sieveops.integrations.transformers._gradients import transform
 
 ByRows = Callable[[slice], Tensor]
 
@@ -29,7 +31,8 @@ def has_own_forward(module: nn.Module, name: str = "forward") -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    return has_forward_hooks(module) or has_global_forward_hooks() or has_own_forward(module)
+    is_watched = has_forward_hooks(module) or (torch.is_grad_enabled() and has_backward_hooks(module))
+    return is_watched or has_global_forward_hooks() or has_own_forward(module)
 
 
 def is_plain_weight(weight: Any, like: Tensor) -> bool:
@@ -85,7 +88,7 @@ def defer_norm(module: Any, x: Tensor) -> tuple[Tensor, so.Norm | None]:
 
 def apply_norm(module: Any, x: Tensor) -> Tensor:
     rows, norm = defer_norm(module, x)
-    return (rows if norm is None else so.transform(rows, norm=norm)).unflatten(0, x.shape[:2])
+    return (rows if norm is None else transform(rows, norm=norm)).unflatten(0, x.shape[:2])
 
 
 def takes_flat_rows(module: nn.Module) -> bool:

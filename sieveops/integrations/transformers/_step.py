@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sieveops._data.batch import Batch
-from sieveops._data.cache import PagedCache
 from sieveops._data.chunks import row_chunks
 from sieveops._torch_internals import assert_on_device
 from sieveops.integrations.transformers._cache import PAGE_SIZE, PagedLayer, Recent, last_rows, take_rows
+from sieveops.integrations.transformers._gradients import Keys
 
 _ROWS_PER_CHUNK = 2048  # absorbed queries and outputs take 270 KB a row at 128 heads
 
@@ -43,17 +43,25 @@ class Pools(NamedTuple):
 class Step:
     """A token's position is its rank among its request's tokens, so padding may lie anywhere and is never seen.
 
+    Gradient checkpointing runs its layers again after `commit`. They then leave the cache and each other alone.
+
     Attributes:
-        shared: the latest latent caches that later layers may read, by whether their rows are rotated.
+        is_first: whether it continues no cache, so that gradients can reach all of its keys.
+        trains_indexers: whether layers are to give `add_loss` their indexers' losses.
     """
 
-    def __init__(self, tokens: Tensor, mask: Any, layers: dict[int, PagedLayer], fp8: bool) -> None:
+    def __init__(self, tokens: Tensor, mask: Any, layers: dict[int, PagedLayer], fp8: bool, indexer_loss: bool) -> None:
         self.fp8, self._layers = fp8, layers
         first = next(iter(layers.values())) if layers else PagedLayer()
         requests, self._new = tokens.shape[:2]
         self._mask = _whole_mask(mask, first, requests, self._new, tokens.device)
         self._end = first.get_seq_length() + self._new
-        self.shared: dict[bool, PagedCache] = {}
+        self.is_first = first.mask is None
+        self._has_graph, self._is_over = self.is_first and torch.is_grad_enabled(), False
+        self.trains_indexers = indexer_loss and self._has_graph
+        self._shared: dict[str, Keys | Tensor] = {}
+        self._taken: dict[tuple[int, str], Any] = {}
+        self._losses: list[Tensor] = []
         self._rows: dict[torch.device, Rows] = {}
         self._recent: dict[int, dict[str, Recent]] = {index: {} for index in layers}
 
@@ -73,13 +81,53 @@ class Step:
         joined, kept = torch.cat((earlier.to(new.dtype), rows.without_padding(new)), 1), earlier.shape[1]
         if self._layers:
             count = joined.shape[1] if layer.record_past else depth
-            self._recent[index][name] = Recent(last_rows(joined, kept + rows.added, count), depth)
+            self._recent[index][name] = Recent(last_rows(joined.detach(), kept + rows.added, count), depth)
         return joined[:, kept - depth :].flatten(0, 1)
+
+    def share(self, name: str, value: Keys | Tensor) -> None:
+        if not self._is_over:
+            self._shared[name] = value
+
+    def shared(self, index: int, name: str) -> Any:
+        """The latest of that name that a layer before this one has shared."""
+        if not self._is_over:
+            self.require_graph("layers that share latents")
+            self._taken[index, name] = self._shared[name]
+        return self._taken[index, name]
+
+    def require_graph(self, subject: str) -> None:
+        """For what passes between layers outside their arguments and results, where a reentrant checkpoint loses it."""
+        if self._has_graph and not torch.is_grad_enabled():
+            raise ValueError(f"{subject} cannot be trained under reentrant checkpointing: set use_reentrant=False")
+
+    def add_loss(self, loss: Tensor) -> None:
+        """A layer's, summed over its rows."""
+        if not self._is_over:
+            self._losses.append(loss)
+
+    def indexer_loss(self) -> Tensor | None:
+        """The mean over layers and tokens."""
+        if not self._losses:
+            return None
+        total = torch.stack([loss.to(self._mask.device) for loss in self._losses]).mean()
+        return total / self.rows_on(total.device).added.sum().clamp(min=1)
 
     def commit(self) -> None:
         """Counts the new tokens as cached. A pass that fails midway thus leaves the cache as it was."""
         for index, layer in self._layers.items():
             layer.commit(self._mask, self._end, self._recent[index])
+        # A checkpoint's graph holds this step, so holding that graph in turn would keep both alive for ever.
+        self._taken = {key: _without_graph(value) for key, value in self._taken.items()}
+        self._layers, self._shared, self._losses, self._is_over = {}, {}, [], True
+
+
+def _without_graph(value: Any) -> Any:
+    """A layer that runs again must save what it did before, so what needed a gradient still does."""
+    if isinstance(value, Keys):
+        return Keys(value.cache, _without_graph(value.tracked))
+    if value is None or not value.requires_grad or torch.compiler.is_compiling():
+        return value
+    return value.detach().requires_grad_()
 
 
 def step_in(mask: Any) -> Step | None:

@@ -8,3 +8,9 @@ pytest.importorskip("transformers")
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def grad(no_grad):
+    with torch.enable_grad():
+        yield

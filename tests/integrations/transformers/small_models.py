@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from functools import cache
 
 import pytest
@@ -101,6 +102,7 @@ TOWERS = {
     },
 }
 FAMILIES = list(TEXT)
+POOLED = ("deepseek_v4", "glm5_next")
 WIDE_ROWS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "initializer_range": 0.05}
 
 
@@ -140,6 +142,21 @@ def make_pair(family="deepseek_v32", *, fp8=False, **changes):
 shared_pair = cache(make_pair)  # for tests that change neither model
 
 
+def trainable_pair(family="deepseek_v32"):
+    return [copy.deepcopy(model).train() for model in shared_pair(family)]
+
+
+def quick_for(*quick, among=FAMILIES):
+    """Parameters for every family, of which the default tests take these."""
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in FAMILIES if each in among]
+
+
+def checkpointed(model, use_reentrant=False):
+    with warnings.catch_warnings(action="ignore"):  # later releases have another name for it
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    return model
+
+
 def attention_modules(model):
     return [layer.self_attn for layer in model.get_decoder().layers if not hasattr(layer.self_attn, "conv1d")]
 
@@ -149,6 +166,29 @@ def prompts(*lengths, device="cpu"):
     mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
     tokens = torch.randint(1, 97, mask.shape, generator=torch.Generator().manual_seed(1))
     return {"input_ids": (tokens * mask).to(device), "attention_mask": mask.long().to(device)}
+
+
+def labelled(inputs):
+    """No label is foretold from padding, whose outputs are not the stock model's."""
+    is_counted = inputs["attention_mask"] * inputs["attention_mask"].roll(1, 1)
+    return inputs | {"labels": inputs["input_ids"].masked_fill(is_counted == 0, -100)}
+
+
+def gradients(model, inputs=None):
+    """Of the loss for these inputs, or as they stand."""
+    if inputs is not None:
+        model.zero_grad()
+        model(**inputs).loss.backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def same_gradients(got, want):
+    """Each element is within 2e-4 of its parameter's largest, or of a thousandth of the model's."""
+    assert got.keys() == want.keys()
+    floor = 1e-3 * max(each.abs().max() for each in want.values())
+    scales = {name: each.abs().max().clamp(min=floor) for name, each in want.items()}
+    scaled = ({name: each[name] / scales[name] for name in want} for each in (got, want))
+    torch.testing.assert_close(*scaled, atol=2e-4, rtol=0)
 
 
 def close(got, want):

@@ -13,6 +13,7 @@ from tests.integrations.transformers.small_models import (
     FAMILIES,
     IMAGE_TOKEN,
     IS_OLDEST,
+    POOLED,
     TOWERS,
     WIDE_ROWS,
     attention_modules,
@@ -21,11 +22,11 @@ from tests.integrations.transformers.small_models import (
     make_pair,
     make_stock,
     prompts,
+    quick_for,
     relative_error,
     shared_pair,
 )
 
-POOLED = ("deepseek_v4", "glm5_next")
 STATIC = {"cache_implementation": "static"}
 LOOKUP = {"prompt_lookup_num_tokens": 3, "max_matching_ngram_size": 1}
 MODES = {
@@ -107,9 +108,7 @@ def test_generate_gives_the_stock_tokens(family, mode):
     close(torch.stack(got.scores), torch.stack(want.scores))
 
 
-@pytest.mark.parametrize(
-    "family", [each if each in POOLED else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES]
-)
+@pytest.mark.parametrize("family", quick_for(*POOLED))
 def test_assisted_generation_gives_the_stock_tokens(family):
     if IS_OLDEST and family in POOLED:
         pytest.skip("this release cannot take drafts back")

@@ -4,7 +4,18 @@ import pytest
 import torch
 import transformers
 
-from tests.integrations.transformers.small_models import CACHE, FAMILIES, IS_OLDEST, close, make_pair, prompts
+from sieveops.integrations.transformers import enable
+from tests.integrations.transformers.small_models import (
+    CACHE,
+    FAMILIES,
+    IS_OLDEST,
+    close,
+    gradients,
+    labelled,
+    make_pair,
+    prompts,
+    same_gradients,
+)
 
 slow = pytest.mark.slow
 
@@ -93,10 +104,22 @@ def test_a_hook_on_the_expansion_is_absorbed_or_refused_in_a_graph(compile_whole
 
 @slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_backward_pass_raises_only_when_it_runs(backend):
-    stock, ours = traceable_pair("deepseek_v32")
+def test_a_backward_pass_over_a_cache_raises_only_when_it_runs(backend):
+    (stock, ours), tokens = traceable_pair("deepseek_v32"), prompts(30)["input_ids"]
+    cache = {CACHE: ours(tokens[:, :20])[CACHE]}
     with torch.enable_grad():
-        logits = torch.compile(ours, fullgraph=True, backend=backend)(**prompts(30)).logits
-        close(logits, stock(**prompts(30)).logits)
-        with pytest.raises(RuntimeError, match="inference-only"):
+        logits = torch.compile(ours, fullgraph=True, backend=backend)(tokens[:, 20:], **cache).logits
+        close(logits, stock(tokens).logits[:, 20:])
+        with pytest.raises(RuntimeError, match="continues a cache"):
             logits.sum().backward()
+
+
+@slow
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("grad")
+def test_a_compiled_training_pass_gives_the_eager_gradients(family):
+    ours, inputs = enable(traceable_pair(family)[1].train(), indexer_loss=1), labelled(prompts(30, 21))
+    want = gradients(ours, inputs)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    same_gradients(gradients(ours, inputs), want)
+    torch.compiler.reset()

@@ -28,14 +28,9 @@ def ours():
     return shared_pair("deepseek_v32")[1]
 
 
-def test_forward_runs_with_autograd_on_and_backward_raises_until_disable(ours):
-    model = copy.deepcopy(ours)
-    with torch.enable_grad():
-        loss = model(**prompts(20)).logits.sum()
-        with pytest.raises(RuntimeError, match="inference-only"):
-            loss.backward()
-        disable(disable(model))(**prompts(20)).logits.sum().backward()
-    assert model.model.layers[0].self_attn.kv_b_proj.weight.grad.any()
+def test_disable_may_be_repeated_and_gives_the_stock_model(ours):
+    model, stock = disable(disable(copy.deepcopy(ours))), shared_pair("deepseek_v32")[0]
+    assert torch.equal(model(**prompts(20)).logits, stock(**prompts(20)).logits)
     assert "create_masks_for_generate" not in vars(model)
 
 

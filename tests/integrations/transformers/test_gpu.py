@@ -5,10 +5,14 @@ import torch
 import transformers
 
 import sieveops as so
+from sieveops.integrations.transformers import enable
 from tests.integrations.transformers.small_models import (
     CACHE,
     FAMILIES,
     IS_OLDEST,
+    checkpointed,
+    gradients,
+    labelled,
     make_pair,
     prompts,
     relative_error,
@@ -76,3 +80,18 @@ def test_bf16_teacher_forced_logits_agree_on_cuda_sm90(family, fp8, monkeypatch)
     assert backends["store"] == backends["sparse_attention"] == {"cuda_sm90"}
     if fp8:
         assert backends["indexer_topk"] == {"cuda_sm90"}
+
+
+@pytest.mark.parametrize("family", FULL)
+@pytest.mark.usefixtures("grad")
+def test_bf16_training_computes_what_serving_does_with_gradients_as_good_as_the_stock_models(family):
+    (exact, ours), inputs = make_pair(family, **FULL[family]), labelled(prompts(700, 700, device="cuda"))
+    stock, ours = copy.deepcopy(exact).to("cuda", torch.bfloat16), ours.to("cuda", torch.bfloat16)
+    with torch.no_grad():
+        served = ours(**inputs).logits
+    ours = checkpointed(enable(ours, indexer_loss=1).train())
+    assert torch.equal(ours(**inputs).logits, served)
+    found = [gradients(model.cuda().train(), inputs) for model in (ours, stock, exact)]
+    got, rounded, want = (torch.cat([each[name].flatten() for name in found[2]]) for each in found)
+    assert relative_error(got, want) < 1.5 * relative_error(rounded, want)
+    assert all(each.isfinite().all() and each.any() for name, each in found[0].items() if "indexer" in name)
