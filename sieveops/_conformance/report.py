@@ -67,7 +67,9 @@ class Report:
         counts = ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in totals.items() if count)
         lines += ["", f"{counts or 'no case ran'} on {hardware['device']} ({hardware['name']}) in {self.seconds:.0f} s"]
         if self.left_out:
-            lines.append(f"{self.left_out} more cases need {'a second' if hardware['gpus'] else 'a'} GPU")
+            needed = "a second GPU" if hardware["gpus"] else "a GPU"
+            needed = "a GPU with no sanitizer" if self.runner.is_sanitized else needed
+            lines.append(f"{self.left_out} more cases need {needed}")
         if totals["declined"] and not totals["passed"] + totals["failed"]:
             lines.append("no case ran: every one was declined")
         return "\n".join(lines)

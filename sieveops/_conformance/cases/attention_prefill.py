@@ -105,6 +105,11 @@ def _invariant(t: Trial, **params: Any) -> None:
     same_results(few, [each[rows] for each in whole], "of rows without their neighbours")
 
 
+def _some_rows(t: Trial, **params: Any) -> None:
+    """Light enough for an oracle on the CPU, as under compute-sanitizer. Its repeats leave some rows ungrouped."""
+    t.check(repeats(t, neighbours(t, lengths=(5000,), **params)), rows=range(0, params["rows"], 19))
+
+
 def _add(name: str, body: Callable[..., Call | None], **params: Any) -> None:
     cases.add(f"neighbours/{name}", FULL, body, gpus=1, **params)
 
@@ -128,3 +133,5 @@ _add("fp8_ds_v4/h96/any_scales", neighbours, format="fp8_ds_v4", heads=96, any_s
 _add("fp8_ds_mla_nope/h32/any_scales", neighbours, format="fp8_ds_mla_nope", heads=32, any_scales=True)
 for heads in (8, 64):
     cases.add(f"neighbours/h{heads}/long_requests", FULL, _too_many_keys_to_widen, gpus=1, is_heavy=True, heads=heads)
+for format, heads, rows in (("bf16", 8, 1903), ("fp8_ds_mla", 16, 1903), ("fp8_ds_mla", 64, 703)):
+    cases.add(f"neighbours/{format}/h{heads}/some_rows", FULL, _some_rows, format=format, heads=heads, rows=rows)
