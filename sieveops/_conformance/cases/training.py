@@ -134,6 +134,11 @@ for cases, builder, model, fixed_order in _BUILDERS:
     if fixed_order:
         cases.add("deterministic/100_runs", FULL, _same_bits_each_time, gpus=1, builder=partial(builder, **model))
 
+targets.add("many_tiles/h64", QUICK, target, heads=64, dim=576, k=1100, num_keys=300)
+targets.add("many_tiles/h99", QUICK, target, heads=99, dim=512, k=700, num_keys=300)
+targets.add("scores_near_100", QUICK, target, spread=40)
+scores.add("many_tiles", QUICK, scoring, heads=33, dim=128, k=700, num_keys=300)
+indexer.add("many_tiles", QUICK, scoring_backward, heads=33, dim=128, k=700, num_keys=300)
 attention.add("counts", QUICK, attention_backward, rows=30, counts=True)
 attention.add("infinite_sinks", QUICK, attention_backward, heads=16, sink=True, grad_lse=True, pattern="empty_rows")
 attention.add("scores_near_100", QUICK, attention_backward, spread=40, sink=True)

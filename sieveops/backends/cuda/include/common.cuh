@@ -39,6 +39,13 @@ INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 INLINE int warp_index() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 
+// It keeps a NaN.
+INLINE float relu(float value) {
+  float result;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 INLINE float fast_exp2(float value) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));

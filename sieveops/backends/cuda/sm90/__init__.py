@@ -1,17 +1,22 @@
 """`cuda_sm90`: tuned kernels for Hopper."""
 
+from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.backend import CudaBackend, OpModule
 from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm90 import attention, indexer_topk, logits
 from sieveops.backends.cuda.sm90.logits import blocks
+from sieveops.backends.cuda.sm90.picks import PICK_OPS
 
 _OPS: dict[str, OpModule] = {
     **NEUTRAL_OPS,
+    **PICK_OPS,
     "indexer_logits": logits,
     "block_logits": blocks,
     "indexer_topk": indexer_topk,
     "sparse_attention": attention,
 }
+# Not merely declined: an override that names this backend passes over only the ops that it lacks.
+_EXPERIMENTAL_OPS = {*PICK_OPS, "sparse_attention_backward"}
 
 
 class Sm90Backend(CudaBackend):
@@ -21,3 +26,6 @@ class Sm90Backend(CudaBackend):
 
     def __init__(self) -> None:
         super().__init__(_OPS)
+
+    def implements(self, op: str) -> bool:
+        return super().implements(op) and (op not in _EXPERIMENTAL_OPS or experimental.is_enabled())

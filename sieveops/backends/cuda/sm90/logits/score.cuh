@@ -75,12 +75,6 @@ INLINE void multiply_by_groups(float (&dots)[32], const KeyFragments& keys, int 
   }
 }
 
-INLINE float relu(float value) {
-  float result;
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(value));
-  return result;
-}
-
 // A lane's 16 heads, summed in order for its two keys.
 INLINE void weigh(float* sums, float (&dots)[32], const float (&weights)[16]) {
   registers::fence(dots);
