@@ -13,7 +13,8 @@ from sieveops.backends.cuda.jit import KernelSpec, compile_kernel, toolchain_pro
 from sieveops.backends.cuda.params import POINTER, Struct
 
 SLOW_PATHS = ("are serialized", "'setmaxnreg' ignored")
-KIND_MACROS = ("TASKS", "FP8_DIM", "SCALE_ELEMENT")  # those that choose other code, and not only other sizes
+# Those that choose other code, and not only other sizes.
+KIND_MACROS = ("TASKS", "FP8_DIM", "SCALE_ELEMENT", "KEY_ELEMENT")
 
 
 def all_kernels():

@@ -44,15 +44,31 @@ INLINE uint2 e4m3_word_to_fp16(u32 word) {
   return halves;
 }
 
+// Unlike `__byte_perm`, a selector's nibble with bit 3 set fills its byte with the chosen byte's sign.
+INLINE u32 permute_bytes(u32 first, u32 second, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
+  return first;
+}
+
 // Two of the eight e4m3 bytes of `first` and `second` as a bf16 pair, 2^120 times too small: the sign and the other
 // 7 bits just move. `selector` is `select_bytes(...)`; adding SECOND_WORD to it moves on by four bytes.
 INLINE u32 e4m3_bits_as_bf16(u32 first, u32 second, u32 selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
-  return first * 16 & 0x87f087f0u;
+  return permute_bytes(first, second, selector) * 16 & 0x87f087f0u;
 }
 
 INLINE constexpr u32 select_bytes(int low, int high) { return low * 0x11 + high * 0x1100 + 0x8080; }
 constexpr u32 SECOND_WORD = 0x4444;
+
+// Eight e2m1 codes as e4m3 bytes, given the bytes that their eight magnitudes become.
+INLINE uint2 e2m1_word_to_e4m3(u32 word, uint2 magnitudes) {
+  const auto four = [&](u32 codes, u32 sign_selector) {
+    // The product turns each byte of 0xff into 0x80. It spares the integer pipe, which the lookups keep busy.
+    const u32 signs = permute_bytes(word * 16, word, sign_selector) * 0x7f7f7f80u;
+    return signs + permute_bytes(magnitudes.x, magnitudes.y, codes);
+  };
+  const u32 codes = word & 0x77777777u;
+  return {four(codes, 0xd9c8), four(codes >> 16, 0xfbea)};
+}
 
 // All of these round to nearest even.
 INLINE u32 pack_bf16(float low, float high) {

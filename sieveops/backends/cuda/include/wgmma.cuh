@@ -106,6 +106,17 @@ INLINE void m64n64k32_e4m3(float (&sums)[32], const u32* a, u32 b_low, u32 b_hig
   if constexpr (ADDS) WGMMA_E4M3("+f", "1");
   else WGMMA_E4M3("=f", "0");
 }
+
+template <bool ADDS>
+INLINE void m64n32k32_e4m3(float (&sums)[16], const u32* a, u32 b_low, u32 b_high) {
+#define WGMMA_E4M3_NARROW(MODE, SCALE_SUMS) \
+  asm volatile("{\n.reg .b64 b;\nmov.b64 b, {%20, %21};\nwgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 " \
+               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, b, " \
+               SCALE_SUMS ", 1, 1;\n}" \
+               : SUMS_16(MODE, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+  if constexpr (ADDS) WGMMA_E4M3_NARROW("+f", "1");
+  else WGMMA_E4M3_NARROW("=f", "0");
+}
 // clang-format on
 
 }  // namespace wgmma

@@ -10,7 +10,7 @@
 //   1                  every thread, with a vote on ue8m0 scales      every thread, for each tile
 #include "portable/candidates.cuh"
 #include "sm90/logits/scattered_keys.cuh"
-#include "sm90/logits/score.cuh"
+#include "sm90/logits/single_row.cuh"
 
 struct BlockParams {
   Params scoring;  // whose fields for grouping rows are not used
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   allow_next_kernel();
 
   int listed = list.block_at(row, column_in(first));
-  copy_queries(params, row, 1, shared.q, shared.records);
+  copy_group(params, row, 1, shared.q, shared.records);
   const RowView view = view_row(params.batch, row);
   Location location = {-1, 0};
   u32 seen = 0;
@@ -59,6 +59,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     location = look_up(params.batch, view, list.position_in(listed, column_in(tile + 2)));
     listed = list.block_at(row, column_in(tile + 3));
     if (tile == first - 1) sync_copies();
-    if (tile >= first) score_tile(params, scored, keys, shared.q, shared.records);
+    if (tile >= first) score_group(params, scored, keys, shared.q, shared.records);
   }
 }

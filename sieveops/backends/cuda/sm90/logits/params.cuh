@@ -3,7 +3,8 @@
 //
 // A warpgroup holds a tile of keys in registers, where it meets a group of rows in passes of 64 (row, head) pairs.
 // A variant is made by HEADS (16, 32 or 64: what the head count is padded to), WARPGROUPS a block, PASSES (the most
-// that one tile gets), OUTPUT and SCALE_ELEMENT (elements), and KEY_ALIGNMENT (16 or 4 bytes).
+// that one tile gets), OUTPUT, KEY_ELEMENT and SCALE_ELEMENT (elements), and KEY_ALIGNMENT (16 or 4 bytes).
+// FP4 keys are widened as they are read (fp4_keys.cuh), and their SCALE_ELEMENT is the fp32 that they then have.
 #pragma once
 #include "include/batch.cuh"
 #include "include/block.cuh"
@@ -34,6 +35,8 @@ struct Params {
 constexpr int THREADS = 128 * WARPGROUPS;
 constexpr int WARPS = THREADS / 32;
 constexpr int ROW_BYTES = 128;  // of a key or a query head; narrower ones are padded with zeros
+enum : bool { FP4_KEYS = KEY_ELEMENT == codec::E2M1 };
+enum : int { KEY_BYTES = FP4_KEYS ? ROW_BYTES / 2 : ROW_BYTES };  // as stored
 constexpr int WARP_KEYS = 32;
 constexpr int PASS_COLUMNS = 64;
 constexpr int PASS_ROWS = PASS_COLUMNS / HEADS;

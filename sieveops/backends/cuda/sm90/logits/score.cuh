@@ -3,24 +3,27 @@
 #include "include/matrix.cuh"
 #include "include/registers.cuh"
 #include "include/wgmma.cuh"
-#include "sm90/logits/group_scales.cuh"
+#include "sm90/logits/fp4_keys.cuh"
 #include "sm90/logits/output.cuh"
 #include "sm90/logits/staging.cuh"
 
-constexpr int ROW_LANES = 4 / PASS_ROWS;  // the lanes of a quad that share a row's heads
-constexpr int LANE_KEYS = PASS_ROWS;      // the logits that a lane holds after a pass
+constexpr int ROW_LANES = 4 / PASS_ROWS;                   // the lanes of a quad that share a row's heads
+constexpr int LANE_KEYS = PASS_ROWS;                       // the logits that a lane holds after a pass
+enum : bool { SUMS_BY_EIGHTS = FP4_KEYS && HEADS == 32 };  // as single_row.cuh must
 
 // A warp's 32 keys as two halves of 16, each the A operand of four steps along the dimension.
 struct KeyFragments {
   u32 halves[2][16];
   float scales[LANE_KEYS];
   u32 group_scales;  // of key `lane`, if those are ue8m0
+  float quad_scale;  // of the FP4 key that this lane would get if its whole quad shared a row
 };
 
 // Quad g sums keys g, g + 8, g + 16 and g + 24, and its lanes share them out.
 INLINE int key_of_lane(int i) { return lane_index() / 4 + 8 * (lane_index() % ROW_LANES + i * ROW_LANES); }
 
-INLINE void read_keys(KeyFragments& keys, const Stage& stage) {
+template <int BYTES>
+INLINE void read_e4m3_keys(KeyFragments& keys, const StageOf<BYTES>& stage) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -32,6 +35,20 @@ INLINE void read_keys(KeyFragments& keys, const Stage& stage) {
 #pragma unroll
   for (int i = 0; i < LANE_KEYS; ++i) keys.scales[i] = stage.scales[key_of_lane(i)];
   if constexpr (SCALE_ELEMENT == codec::UE8M0) keys.group_scales = __float_as_uint(stage.scales[lane]);
+}
+
+template <int BYTES>
+INLINE void read_keys(KeyFragments& keys, const StageOf<BYTES>& stage) {
+  if constexpr (FP4_KEYS) {
+    keys.quad_scale = widen_fp4_keys(keys.halves, stage.keys, stage.scales);
+#pragma unroll
+    for (int i = 0; i < LANE_KEYS; ++i) {
+      const int owner = registers::fresh_lane_index() % ROW_LANES + i * ROW_LANES;
+      keys.scales[i] = __shfl_sync(FULL_WARP, keys.quad_scale, owner, 4);
+    }
+  } else {
+    read_e4m3_keys(keys, stage);
+  }
 }
 
 // `queries` is the low half of a matrix descriptor.
@@ -75,21 +92,35 @@ INLINE void multiply_by_groups(float (&dots)[32], const KeyFragments& keys, int 
   }
 }
 
-// A lane's 16 heads, summed in order for its two keys.
+// So many of a lane's heads, summed in order for its two keys.
+template <int COUNT>
+INLINE void weigh_in_order(float* pair, const float* dots, const float* weights) {
+  pair[0] = pair[1] = 0;
+#pragma unroll
+  for (int i = 0; i < 2 * COUNT; ++i)
+    pair[i / 2 % 2] = fmaf(weights[i / 4 * 2 + i % 2], relu(dots[i]), pair[i / 2 % 2]);
+}
+
+// A lane's 16 heads, summed for its two keys.
 INLINE void weigh(float* sums, float (&dots)[32], const float (&weights)[16]) {
   registers::fence(dots);
-  float pair[2] = {0, 0};
-#pragma unroll
-  for (int i = 0; i < 32; ++i) pair[i / 2 % 2] = fmaf(weights[i / 4 * 2 + i % 2], relu(dots[i]), pair[i / 2 % 2]);
+  float pair[2], later[2];
+  weigh_in_order<SUMS_BY_EIGHTS ? 8 : 16>(pair, dots, weights);
+  if constexpr (SUMS_BY_EIGHTS) {
+    weigh_in_order<8>(later, dots + 16, weights + 8);
+    pair[0] += later[0], pair[1] += later[1];
+  }
   registers::fence(pair);
+  if constexpr (SUMS_BY_EIGHTS) __syncwarp();  // or ptxas starts the next product early, and spills
   sums[0] = pair[0];
   sums[1] = pair[1];
 }
 
 // Adds up the lanes that share a row. Each exchange halves the keys that a lane holds.
+template <int LANES = ROW_LANES>
 INLINE void sum_lanes(float (&sums)[4]) {
 #pragma unroll
-  for (int distance = 1; distance < ROW_LANES; distance *= 2) {
+  for (int distance = 1; distance < LANES; distance *= 2) {
     const bool upper = lane_index() & distance;
 #pragma unroll
     for (int i = 0; i < 2 / distance; ++i) {

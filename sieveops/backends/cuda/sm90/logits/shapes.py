@@ -9,7 +9,7 @@ import torch
 from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.checks import INT32_MAX
-from sieveops._data.elements import Element, Elements
+from sieveops._data.elements import MX_GROUP, Element, Elements
 from sieveops._data.layout import Layout
 from sieveops.backends.cuda.batch_view import BATCH_VIEW
 from sieveops.backends.cuda.codec import constant
@@ -55,25 +55,31 @@ _FEW_PASSES = 64  # over all rows: with no more, a quick start counts for more t
 class KeyForm(NamedTuple):
     """How keys are stored. Only the usual form is compiled for 16-bit logits."""
 
-    scale_element: Element = Elements.FP32
+    scale_element: Element = Elements.FP32  # FP4 keys have such a scale once they are widened
     alignment: int = 16
+    element: Element = Elements.E4M3
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.element == Elements.E2M1
 
 
-KEY_FORMS = [KeyForm(element, alignment) for element in (Elements.FP32, Elements.UE8M0) for alignment in (16, 4)]
+# By the stored values' element, the scales' element, and the number of scales.
+_FORMS = {
+    (Elements.E4M3, Elements.FP32, 1): KeyForm(),
+    (Elements.E4M3, Elements.UE8M0, 4): KeyForm(Elements.UE8M0),
+    (Elements.E2M1, Elements.UE8M0, 4): KeyForm(element=Elements.E2M1),
+}
+KEY_FORMS = [form._replace(alignment=alignment) for form in _FORMS.values() for alignment in (16, 4)]
 
 
 def key_form(layout: Layout, alignment: int) -> KeyForm | None:
-    """None if the kernels cannot read this format: they copy e4m3 values and one word of scales for each key."""
+    """None if the kernels cannot read this format: they copy a key's values and one word of scales."""
     scales = layout.scales
-    if layout.values.element != Elements.E4M3 or layout.rope or scales is None:
+    if layout.rope or scales is None or (scales.count > 1 and layout.group != MX_GROUP):
         return None
-    if (scales.element, scales.count) != (Elements.FP32, 1) and (scales.element, scales.count, layout.group) != (
-        Elements.UE8M0,
-        4,
-        32,
-    ):
-        return None
-    return KeyForm(scales.element, 16 if alignment >= 16 else 4)
+    form = _FORMS.get((layout.values.element, scales.element, scales.count))
+    return form and form._replace(alignment=16 if alignment >= 16 else 4)
 
 
 class Shape(NamedTuple):
@@ -82,6 +88,7 @@ class Shape(NamedTuple):
     passes: int
     blocks_per_sm: int
     bytes_before_queries: int  # in shared memory; the kernel asserts it
+    stages: int = 1  # of each warp's keys
 
     @property
     def threads(self) -> int:
@@ -94,10 +101,12 @@ class Shape(NamedTuple):
         defines = (
             ("WARPGROUPS", self.warpgroups),
             ("PASSES", self.passes),
+            ("STAGES", self.stages),
             ("BLOCKS_PER_SM", self.blocks_per_sm),
             ("SHARED_BYTES", self.shared_bytes(self.passes)),
             ("HEADS", padded_heads),
             ("OUTPUT", constant(dtype)),
+            ("KEY_ELEMENT", constant(form.element)),
             ("SCALE_ELEMENT", constant(form.scale_element)),
             ("KEY_ALIGNMENT", form.alignment),
         )
@@ -105,6 +114,8 @@ class Shape(NamedTuple):
 
 
 DECODE = Shape("decode.cu", warpgroups=2, passes=8, blocks_per_sm=2, bytes_before_queries=49 << 10)
+# Two stages keep as many bytes on their way as one of fp8 keys does.
+FP4_DECODE = DECODE._replace(stages=2, passes=6, bytes_before_queries=57 << 10)
 GENERAL = Shape("general.cu", warpgroups=4, passes=16, blocks_per_sm=1, bytes_before_queries=72 << 10)
 
 
@@ -126,8 +137,8 @@ class Plan(NamedTuple):
 
 
 def variants() -> Iterator[KernelSpec]:
-    for form, shape, heads in product(KEY_FORMS, (DECODE, GENERAL), PADDED_HEADS):
-        if shape is GENERAL or form.alignment == 16:
+    for form, heads in product(KEY_FORMS, PADDED_HEADS):
+        for shape in (_decode_shape(form), GENERAL) if form.alignment == 16 else (GENERAL,):
             yield from (shape.spec(heads, dtype, form) for dtype in (_OUTPUTS if form == KeyForm() else _OUTPUTS[:1]))
 
 
@@ -154,19 +165,25 @@ def plan(batch: Batch, cache: PagedCache, form: KeyForm, heads: int, num_rows: i
     most_rows = len(rows) if is_ragged else min(rows_each, len(rows))
     most_passes = _ceil_div(most_rows, pass_rows)
 
-    passes = _RAGGED_PASSES if is_ragged else _ceil_div(most_passes, _ceil_div(most_passes, DECODE.passes))
-    most_tiles = requests * _ceil_div(limit, DECODE.threads) * _ceil_div(most_passes, passes)
+    decode = _decode_shape(form)
+    passes = _RAGGED_PASSES if is_ragged else _ceil_div(most_passes, _ceil_div(most_passes, decode.passes))
+    most_tiles = requests * _ceil_div(limit, decode.threads) * _ceil_div(most_passes, passes)
     has_few_rows = num_rows <= max(requests * passes, _FEW_PASSES) * pass_rows
     if has_few_rows and 0 < most_tiles <= INT32_MAX and form.alignment == 16 and _suits_decode(batch, cache):
-        shared_bytes = DECODE.shared_bytes(min(most_passes, passes))
-        return Plan(DECODE, padded_heads, Groups(passes * pass_rows), shared_bytes, most_tiles)
+        shared_bytes = decode.shared_bytes(min(most_passes, passes))
+        return Plan(decode, padded_heads, Groups(passes * pass_rows), shared_bytes, most_tiles)
 
     groups = general_groups(batch, cache, num_rows, rows, GENERAL.passes * pass_rows)
     return Plan(GENERAL, padded_heads, groups, GENERAL.shared_bytes(min(most_passes, GENERAL.passes)), INT32_MAX)
 
 
+def _decode_shape(form: KeyForm) -> Shape:
+    return FP4_DECODE if form.is_fp4 else DECODE
+
+
 def _suits_decode(batch: Batch, cache: PagedCache) -> bool:
-    has_key_runs = cache.page_size >= _WARP_KEYS and cache.fields.values.stride(1) == cache.dim == ROW_BYTES
+    is_dense = cache.dim == ROW_BYTES and cache.fields.values.stride(1) == cache.layout.values.num_bytes
+    has_key_runs = cache.page_size >= _WARP_KEYS and is_dense
     fits = batch.num_requests <= DECODE.threads and batch.lengths.numel() <= 2 * DECODE.threads
     return batch.block_table is not None and cache.page_size.bit_count() == 1 and has_key_runs and fits
 
