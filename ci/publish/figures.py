@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from ci.publish.results import Results
 from sieveops.bench.case import Case
 from sieveops.bench.plot import in_words
 from sieveops.bench.record import Record
 from sieveops.bench.report import Report, format_time
-from sieveops.bench.suites import HEADLINE_CONTEXT, SUITES
+from sieveops.bench.suites import HEADLINE_CONTEXT, SUITES, TRAIN_FORWARD
 
 _AGAINST_PEERS = ("decode", "prefill", "between")
 _MOST_LOSSES_NAMED = 3
+_NOT_MEASURED = "Not measured yet."
 _STATUSES = ("passed", "failed", "declined")
 
 
@@ -61,6 +63,25 @@ class Figures:
 
     def serving(self) -> str:
         return self._markdown(self._rows(["serving"]), without=("x limit",))
+
+    def train(self) -> str:
+        """Runs differ, so cuDNN's times are scaled by our forward's in this run over that in its own."""
+        records, cudnn = [each for each in self._rows(["train"]) if not each.error], self._results.cudnn
+        if not any(each.name != TRAIN_FORWARD for each in records):
+            return _NOT_MEASURED
+        forward = next((each.microseconds for each in records if each.name == TRAIN_FORWARD), None)
+        if not forward:
+            raise ValueError(f"the benchmark has no time for {TRAIN_FORWARD}, by which cuDNN's are scaled")
+        factor = forward / cudnn["our_forward_microseconds"]
+        theirs = {name: time * factor for name, time in cudnn["microseconds"].items()}
+        records = [
+            replace(each, peer="cuDNN, scaled", peer_microseconds=theirs[each.name]) if each.name in theirs else each
+            for each in records
+        ]
+        return (
+            f"{self._markdown(records)}\n\nThe peer was {cudnn['method']}. Its times are multiplied by {factor:.2f}, "
+            f"the ratio of `{TRAIN_FORWARD}` in this run to its time in that one."
+        )
 
     def scaling(self) -> str:
         rows = [
@@ -145,7 +166,7 @@ class Figures:
 
     def _markdown(self, records: list[Record], without: Sequence[str] = ()) -> str:
         if not records:
-            return "Not measured yet."
+            return _NOT_MEASURED
         is_one_backend = len({record.ran_on for record in records}) == 1
         return Report({}, records).markdown([*without, *["backend"] * is_one_backend])
 

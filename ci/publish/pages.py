@@ -9,7 +9,7 @@ from ci.publish.results import Results
 from sieveops._files import write_text
 from sieveops.bench.plot import plot
 
-PAGES = ("README.md", "docs/performance.md", "docs/support.md")
+PAGES = ("README.md", "docs/performance.md", "docs/support.md", "docs/training.md")
 PLOT = "docs/decode.png"
 BLOCK = re.compile(r"(<!-- make publish: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -13,6 +13,7 @@ from sieveops.bench.report import Report
 
 FOLDER = Path("docs/results")
 _BENCH, _CONFORMANCE, _FLASHINFER = "h100-bench.json", "h100-conformance.json", "flashinfer.json"
+_CUDNN = "cudnn.json"
 
 
 @dataclass
@@ -20,11 +21,14 @@ class Results:
     bench: Report
     conformance: dict[str, Any]
     flashinfer: dict[str, Any]
+    cudnn: dict[str, Any]
 
     @classmethod
     def read(cls, root: Path) -> "Results":
         folder = root / FOLDER
-        return cls(Report.read(folder / _BENCH), _load(folder / _CONFORMANCE), _load(folder / _FLASHINFER))
+        return cls(
+            Report.read(folder / _BENCH), *(_load(folder / name) for name in (_CONFORMANCE, _FLASHINFER, _CUDNN))
+        )
 
     def write(self, root: Path) -> None:
         self.bench.write(root / FOLDER / _BENCH)

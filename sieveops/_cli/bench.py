@@ -18,16 +18,18 @@ from sieveops.bench.inputs import Pools
 from sieveops.bench.plot import check_plot, plot
 from sieveops.bench.report import Report, Table
 from sieveops.bench.run import describe_machine, run_case
-from sieveops.bench.suites import SUITES, select_cases
+from sieveops.bench.suites import SUITES, SWEEP, select_cases
 
 _ALL = "all"
+_SLOWEST_LISTED = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add = parser.add_argument
-    add("--suite", choices=[*SUITES, _ALL], help="default: decode, or all with --rows", **many)
+    add("--suite", choices=[*SUITES, _ALL, SWEEP], help="default: decode, or all with --rows", **many)
     add("--rows", metavar="PATTERN", help="only the rows whose names match, such as 'step-h16-*'", **many)
+    add("--seed", type=int, metavar="N", help="draws the rows of the sweep suite; default: 0")
     add("--backend", metavar="B", help="time each of these backends; default: auto", **many)
     add_device(parser)
     add("--jobs", "-j", type=positive, metavar="N", help="first compile every row's kernels in N processes")
@@ -40,13 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
+    if args.seed is not None and SWEEP not in _suites(args):
+        raise ValueError("--seed draws the rows of --suite sweep, and no other suite's")
     if args.load:
         report = _load(args)
     else:
         device, backends = find_device(args.device), list(dict.fromkeys(args.backend or [AUTO]))
         for backend in backends:
             parse(backend, "--backend")
-        cases = select_cases(_suites(args), args.rows or (), shrink=device.type == "cpu")
+        cases = select_cases(_suites(args), args.rows or (), shrink=device.type == "cpu", seed=args.seed or 0)
     if args.list:
         names = (record.name for record in report.records) if args.load else (case.name for case in cases)
         print("\n".join(dict.fromkeys(names)))
@@ -58,6 +62,9 @@ def run(args: argparse.Namespace) -> int:
     elif not args.markdown:
         table = Table([record.name for record in report.records])
         print(report.heading(), "", table.heading(), *map(table.row, report.records), sep="\n")
+    if SWEEP in _suites(args) and not args.markdown:
+        slowest = report.slowest(_SLOWEST_LISTED).records
+        print("\nThe lowest speedups:", *map(Table([record.name for record in slowest]).row, slowest), sep="\n")
     print(report.markdown() if args.markdown else f"\n{report.summary()}")
     if args.json:
         report.write(args.json)
@@ -92,7 +99,7 @@ def _measure(cases: list[Case], backends: list[str], device: torch.device, args:
 
 def _suites(args: argparse.Namespace) -> list[str]:
     names = args.suite or [_ALL if args.rows else "decode"]
-    return list(SUITES) if _ALL in names else names
+    return [suite for name in names for suite in (SUITES if name == _ALL else [name])]
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -108,7 +115,9 @@ def _check_outputs(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace) -> Report:
     report = Report.read(args.load)
     if args.suite or args.rows:
-        cases = select_cases(_suites(args), args.rows or (), shrink=report.machine["device"] == "cpu")
+        cases = select_cases(
+            _suites(args), args.rows or (), shrink=report.machine["device"] == "cpu", seed=args.seed or 0
+        )
         names = {case.name for case in cases}
         report.records = [record for record in report.records if record.name in names]
     if args.backend:

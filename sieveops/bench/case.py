@@ -1,7 +1,9 @@
 """One row of a benchmark table."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
+
+import torch
 
 AUTO = "auto"
 PAGE_SIZE = 64
@@ -10,7 +12,8 @@ WINDOW, BLOCK_SIZE = 128, 8
 CONTEXT = 32768
 
 Op = Literal["step", "host", "logits", "topk", "indexer_topk", "attention", "quantize_query", "selection", "layer"]
-Picks = Literal["independent", "shared", "leading", "counted", "all"]
+TrainingOp = Literal["backward", "target", "scores", "scores_backward"]
+Picks = Literal["independent", "shared", "leading", "counted", "scattered", "contended", "half_empty", "all"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class Case:
     """A shape to time.
 
     A "step" is `indexer_topk` then `sparse_attention`, and "host" is its eager host time. "selection" is the host time
-    of choosing attention's backend again. A "layer" is its norms, rotations, quantising and stores.
+    of choosing attention's backend again. A "layer" is its norms, rotations, quantising and stores. The training
+    ops are attention's "backward" and "target", and the indexer's "scores" at the picks and their backward.
 
     Attributes:
         rows_each: causal rows at the end of each request.
@@ -26,8 +30,10 @@ class Case:
         ragged: lengths are log-uniform from 1/128 of the context up to it, under a bound a quarter longer.
         packed: index keys lie in one run instead of shuffled pages.
         picks: what attention reads. "independent": random slots. "shared": ascending positions that neighbouring rows
-            largely share. "leading": the slots of a row's first positions, then -1; "counted" also passes `counts`.
-            "all": `indices=None`.
+            largely share. "leading": the slots of a row's first positions, then -1; "counted" also passes `counts`,
+            and "scattered" shuffles the columns. "contended": independent, but every row picks key 0. "half_empty":
+            independent, and the later half -1. "all": `indices=None`.
+        cast: one of the inputs, by name, and the dtype in which it is passed.
         longest: the first request's length, if it is longer than the others' `context`.
         apart: the first request and the others go in two calls, each under its own bound.
         table_length: the tokens that a row of the block table holds, if more than the requests need.
@@ -38,7 +44,7 @@ class Case:
         baseline: another form of the same work, whose time on our own ops stands in the peer's place.
     """
 
-    op: Op
+    op: Op | TrainingOp
     batch: int = 1
     rows_each: int = 1
     context: int = CONTEXT
@@ -58,6 +64,8 @@ class Case:
     table_length: int = 0
     window_format: str = ""
     within: int = 0
+    cast: tuple[str, torch.dtype] | None = None
+    deterministic: bool = False
     backend: str | None = None
     has_peer: bool = True
     label: str = ""
@@ -98,6 +106,10 @@ class Case:
     @property
     def attends(self) -> bool:
         return self.op in ("step", "host", "attention", "selection")
+
+    @property
+    def trains(self) -> bool:
+        return self.op in get_args(TrainingOp)
 
     @property
     def is_on_host(self) -> bool:

@@ -55,6 +55,8 @@ def run_ours(inputs: Inputs, backend: str | None = None, call: Callable[..., Any
         return topk(x.scores, case.k, lengths=x.lengths, backend=backend)
     if case.op == "layer":
         return x.layer.run(backend, call)
+    if case.trains:
+        return x.training.run(case, backend, call)
     if case.op == "quantize_query":
         return quantize(x.index_q, x.weights, backend=backend)
     if not case.scores_keys:

@@ -14,6 +14,7 @@ from sieveops._data.formats import find_format
 from sieveops.bench.case import BLOCK_SIZE, INDEX_DIM, PAGE_SIZE, WINDOW, Case
 from sieveops.bench.layer import layer_bytes, make_layers
 from sieveops.bench.limit import row_dim, token_bytes
+from sieveops.bench.training import make_training_call
 
 COLD_BYTES = 256 << 20
 _MAX_CALLS = 256
@@ -41,6 +42,7 @@ class Inputs:
     positions: Any = None
     slots: Any = None
     layer: Any = None
+    training: Any = None
     blocks: Any = None
     window_cache: Any = None
     window_slots: Any = None
@@ -101,6 +103,8 @@ def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
         deal(scores=_scores(case.scores, (calls, case.rows, case.context), device))
     if case.op == "layer":
         deal(layer=make_layers(case, calls, device))
+    if case.trains:
+        deal(training=[make_training_call(case, each.int(), Inputs.scale) for each in _positions(case, calls, lengths)])
     if case.op == "quantize_query":
         deal(index_q=_normal((*index_shape, INDEX_DIM), device), weights=torch.randn(index_shape, device=device))
     if case.scores_keys:
@@ -131,6 +135,10 @@ def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
         columns = (positions // case.page_size).clamp_(min=0).view(calls, case.batch, -1)
         slots = tables.gather(2, columns).view_as(positions) * case.page_size + positions % case.page_size
         deal(positions=positions.int(), slots=slots.int().masked_fill_(positions < 0, -1))
+    if case.cast:
+        name, dtype = case.cast
+        for holder in (inputs.batch if name == "block_table" else inputs for inputs in sets):
+            setattr(holder, name, getattr(holder, name).to(dtype))
     return sets
 
 
@@ -180,8 +188,10 @@ def _shuffled_tables(case: Case, calls: int, pools: Pools) -> tuple[Tensor, int]
 def _positions(case: Case, calls: int, lengths: Tensor) -> Tensor:
     """int64 `[calls, rows, k]`."""
     device, shape = lengths.device, (calls, case.rows, case.context)
-    if case.picks in ("leading", "counted"):
+    if case.picks in ("leading", "counted", "scattered"):
         leading = torch.arange(case.k, device=device).repeat(calls, case.rows, 1)
+        if case.picks == "scattered":
+            leading = torch.rand(leading.shape, device=device).argsort()
         return leading.masked_fill_(leading >= lengths[:, None], -1)
     draws = torch.randn(shape, device=device)
     if case.picks == "shared":
@@ -190,7 +200,11 @@ def _positions(case: Case, calls: int, lengths: Tensor) -> Tensor:
         for run in draws.tensor_split(ends, 1):
             run.add_(torch.randn((calls, 1, case.context), device=device), alpha=_COMMON_WEIGHT)
     draws.masked_fill_(torch.arange(case.context, device=device) >= lengths[:, None], -torch.inf)
+    if case.picks == "contended":
+        draws[..., 0] = torch.inf
     positions = draws.topk(case.k).indices
+    if case.picks == "half_empty":
+        positions[..., case.k // 2 :] = -1
     return positions.sort().values if case.picks == "shared" else positions
 
 

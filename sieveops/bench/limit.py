@@ -38,6 +38,8 @@ def _ops(case: Case) -> list[tuple[int, float]]:
         return [(moved, 0) for moved in layer_bytes(case)]
     if case.op == "quantize_query":
         return [(queries * (3 * INDEX_DIM + 8), 0)]
+    if case.trains:
+        return [_training_op(case)]
     ops = []
     if case.scores_keys:
         scored = sum(case.seq_lens)
@@ -54,3 +56,18 @@ def _ops(case: Case) -> list[tuple[int, float]]:
         moved = keys * token_bytes(case.format) + 2 * case.rows * widths + (0 if case.picks == "all" else picks_bytes)
         ops.append((moved, 2 * widths * sum(min(length, most) for length in lengths) / _BF16_FLOP_PER_MICROSECOND))
     return ops
+
+
+def _training_op(case: Case) -> tuple[int, float]:
+    """A backward forms the dots again and two gradients from them, and writes the keys' in fp32."""
+    is_indexer = case.op in ("scores", "scores_backward")
+    heads, dim = (case.index_heads, INDEX_DIM) if is_indexer else (case.heads, row_dim(case.format))
+    queries, keys, columns = case.rows * heads, case.context * dim, case.rows * case.k
+    if case.op == "backward":
+        moved, widths = 4 * queries * (dim + _VALUE_DIM) + 6 * keys + 4 * columns, 3 * dim + 2 * _VALUE_DIM
+    elif case.op == "scores_backward":
+        moved, widths = 4 * queries * dim + 6 * keys + 8 * columns, 3 * dim
+    else:
+        moved, widths = 2 * queries * dim + 2 * keys + 8 * columns, dim
+    picks = columns // 2 if case.picks == "half_empty" else columns
+    return moved, 2 * picks * heads * widths / _BF16_FLOP_PER_MICROSECOND

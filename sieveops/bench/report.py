@@ -45,6 +45,11 @@ class Report:
     def summary(self) -> str:
         return f"{len(self.records)} rows, {sum(bool(record.error) for record in self.records)} failed"
 
+    def slowest(self, count: int) -> "Report":
+        """The rows with the lowest speedups."""
+        compared = (record for record in self.records if record.speedup)
+        return Report(self.machine, sorted(compared, key=lambda record: record.speedup or 0)[:count])
+
     def markdown(self, without: Sequence[str] = ()) -> str:
         """Columns that are empty throughout are left out, as are those headed as in `without`."""
         rows = list(map(_cells, self.records))

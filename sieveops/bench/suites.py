@@ -7,10 +7,18 @@ from itertools import product
 from typing import Any
 
 from sieveops.bench.case import AUTO, Case
+from sieveops.bench.sweep import sweep
 
 # SGLang's top-k is at its worst at 32,768, the last length at which it uses no cluster.
 HEADLINE_CONTEXT = 40 << 10
+TRAIN_FORWARD = "train-forward-h64"
+SWEEP = "sweep"  # whose rows follow a seed, so that it is not among the suites that are published
 _PATTERNS = ("clustered", "sorted", "reversed", "tied")
+_UNUSUAL: dict[str, dict[str, Any]] = {
+    "deterministic": {"deterministic": True},
+    "contended": {"picks": "contended"},
+    "half_empty": {"picks": "half_empty"},
+}
 _BATCHES, _FEWER_BATCHES = (1, 8, 32, 128), (1, 32, 128)
 
 
@@ -127,6 +135,28 @@ def _triton() -> list[Case]:
     return [replace(case, backend="triton") for case in cases]
 
 
+def _train() -> list[Case]:
+    """The rows of a long sequence's last chunk. Unusual forms of the backward are timed against the usual one."""
+    backward = Case("backward", rows_each=4096, heads=64, format="bf16", has_peer=False)
+    usual, indexer = replace(backward, label="train-backward-h64"), replace(backward, heads=0)
+    scores = replace(indexer, op="scores_backward", label="train-indexer_scores_backward")
+    return [
+        replace(backward, op="attention", label=TRAIN_FORWARD),
+        *(
+            replace(case, label=f"train-backward-h{case.heads}" + "-shared" * (case.picks == "shared"))
+            for case in _grid(backward, picks=("independent", "shared"), heads=(16, 64, 128))
+        ),
+        replace(backward, op="target", label="train-attention_target-h64"),
+        replace(indexer, op="scores", label="train-indexer_scores"),
+        scores,
+        *(
+            replace(case, **changes, label=f"{case.label}-{name}", baseline=replace(case, label="as usual"))
+            for case in (usual, scores)
+            for name, changes in _UNUSUAL.items()
+        ),
+    ]
+
+
 SUITES = {
     "decode": _decode(),
     "prefill": _prefill(),
@@ -135,13 +165,16 @@ SUITES = {
     "between": _between(),
     "scaling": _scaling(),
     "triton": _triton(),
+    "train": _train(),
 }
 
 
-def select_cases(suites: Sequence[str], patterns: Sequence[str] = (), *, shrink: bool = False) -> list[Case]:
+def select_cases(
+    suites: Sequence[str], patterns: Sequence[str] = (), *, shrink: bool = False, seed: int = 0
+) -> list[Case]:
     """The suites' cases whose names match a shell-style pattern; all of them if there is none."""
-    cases = [case.shrunk() if shrink else case for suite in suites for case in SUITES[suite]]
-    by_name = {case.name: case for case in cases}
+    listed = (case for suite in suites for case in (sweep(seed) if suite == SWEEP else SUITES[suite]))
+    by_name = {case.name: case for case in (map(Case.shrunk, listed) if shrink else listed)}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in by_name):
             raise ValueError(f"no row of {' or '.join(suites)} matches {pattern!r}; --list shows their names")

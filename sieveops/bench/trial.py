@@ -190,6 +190,8 @@ def _verify(x: Inputs, result: Any, any_ties: bool) -> None:
         compare.verify(so.sparse_attention, result, x.q, x.cache, scale=x.scale, rows=rows, **x.picks)
     elif case.op == "layer":
         x.layer.verify(result, rows)
+    elif case.trains:
+        x.training.verify(result, rows)
     elif case.op == "quantize_query":
         quantized, weights = result[0].view(torch.uint8)[rows].view(result[0].dtype), result[1][rows]
         compare.verify(so.quantize_query, (quantized, weights), x.index_q[rows], x.weights[rows])

@@ -80,6 +80,8 @@ def test_shared_picks_ascend_and_overlap_as_a_trained_models_do():
         ("logits-b32", (32 * 32768 * (132 + 4) + 32 * 64 * 132) / 3.17e6),
         ("prefill-indexer_topk-t4096", 4096 * (32768 - 4095 / 2) * 2 * 64 * 128 / 1520e6),
         ("prefill-attention-h64-t4096-bf16", 4096 * 2048 * 64 * 2 * (576 + 512) / 799e6),
+        ("train-backward-h64", 4096 * 2048 * 64 * 2 * (3 * 576 + 2 * 512) / 799e6),
+        ("train-indexer_scores", 4096 * 2048 * 64 * 2 * 128 / 799e6),
     ],
 )
 def test_the_limit_is_the_roofline(name, microseconds):
@@ -132,6 +134,7 @@ def test_failing_rows_fail_the_run_but_do_not_stop_it(monkeypatch, capsys):
     ("arguments", "words"),
     [
         (["--rows", "nothing"], "matches 'nothing'"),
+        (["--seed", "3"], "--suite sweep"),
         (["--backend", "nothing"], "unknown backend"),
         (["--json", "missing/run.json"], "cannot write"),
         (["--plot", "run.doc"], "--plot"),

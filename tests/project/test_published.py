@@ -38,8 +38,25 @@ def test_the_docs_and_the_plot_are_up_to_date():
 
 
 def test_every_suite_is_published():
-    blocks = {name for _, name, _ in pages.BLOCK.findall((ROOT / "docs/performance.md").read_text(encoding="utf-8"))}
-    assert set(SUITES) <= blocks
+    text = "".join((ROOT / page).read_text(encoding="utf-8") for page in pages.PAGES)
+    assert set(SUITES) <= {name for _, name, _ in pages.BLOCK.findall(text)}
+
+
+def test_train_rows_fill_their_table_beside_cudnns_scaled_times(checkout):
+    def publish(times):
+        run = stored_benchmark()
+        rows = [row for row in run["rows"] if not row["name"].startswith("train-")]
+        rows += [{"name": name, "backend": "auto", "microseconds": time} for name, time in times.items()]
+        command.main(["--bench", saved(checkout / "run.json", run | {"rows": rows})], checkout)
+        return (checkout / "docs/training.md").read_text(encoding="utf-8")
+
+    assert "Not measured yet." in publish({})
+    page = publish({"train-forward-h64": 840, "train-backward-h64": 2410, "train-backward-h16-shared": 1000})
+    assert "| train-backward-h64 | 2410 | 4820 | 2.00 | cuDNN, scaled |" in page and "by 0.50" in page
+    assert "| train-backward-h16-shared | 1000 |  |  |  |" in page
+    assert set(Results.read(ROOT).cudnn["microseconds"]) < {case.name for case in SUITES["train"]}
+    with pytest.raises(SystemExit, match="no time for train-forward-h64"):
+        publish({"train-backward-h64": 2410})
 
 
 def test_no_figure_is_typed():
