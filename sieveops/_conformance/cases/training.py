@@ -148,3 +148,22 @@ for heads, dim in ((8, 576), (128, 512)):
     attention.add(
         f"h{heads}_d{dim}", FULL, attention_backward, gpus=1, rows=90, heads=heads, dim=dim, k=640, num_keys=3000
     )
+
+# The same faults at the widths that tuned kernels take, where neighbouring rows may share their work.
+_LATENT: dict[str, dict[str, Any]] = {
+    "bf16": {"heads": 64, "rows": 5},
+    "fp16": {"heads": 16, "rows": 18, "dim": 512, "dtype": torch.float16, "deterministic": True},
+    "few_heads": {"heads": 8, "rows": 19, "counts": True, "num_keys": 700},
+    "many_heads": {"heads": 128, "dim": 512, "grad_lse": True},
+    "odd_heads": {"heads": 67, "k": 133, "dtype": torch.float16, "spread": -2},
+    "infinite_sinks": {"heads": 32, "rows": 9, "sink": True, "grad_lse": True, "pattern": "empty_rows"},
+    "scores_near_100": {"spread": 40, "sink": True},
+    "late_columns": {"pattern": "late", "k": 1024, "num_keys": 256},
+    "every_pick_is_key_0": {"pattern": "key_0", "rows": 20, "k": 200},
+    "wide_rows": {"k": 4500, "num_keys": 300, "rows": 5},
+    "rows/0": {"rows": 0},
+    "k/0": {"k": 0},
+    "num_keys/0": {"num_keys": 0},
+}
+for name, params in _LATENT.items():
+    attention.add(f"latent/{name}", QUICK, partial(attention_backward, dim=576), **params)

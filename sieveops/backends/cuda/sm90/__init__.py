@@ -3,7 +3,7 @@
 from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.backend import CudaBackend, OpModule
 from sieveops.backends.cuda.neutral import NEUTRAL_OPS
-from sieveops.backends.cuda.sm90 import attention, indexer_topk, logits
+from sieveops.backends.cuda.sm90 import attention, backward, indexer_topk, logits
 from sieveops.backends.cuda.sm90.logits import blocks
 from sieveops.backends.cuda.sm90.picks import PICK_OPS
 
@@ -14,6 +14,7 @@ _OPS: dict[str, OpModule] = {
     "block_logits": blocks,
     "indexer_topk": indexer_topk,
     "sparse_attention": attention,
+    "sparse_attention_backward": backward,
 }
 # Not merely declined: an override that names this backend passes over only the ops that it lacks.
 _EXPERIMENTAL_OPS = {*PICK_OPS, "sparse_attention_backward"}

@@ -1,0 +1,147 @@
+// key_gradients: multiplies a union's factors by its group's heads, and adds the result to the keys' gradients.
+//
+// A block keeps a slice of the heads' channels in shared memory, for one group after another. Its two warpgroups
+// take the tiles in turn: while one multiplies, the other sends its sums and loads its next factors into registers.
+// So a key gets one atomic addition for a whole group, and those bound the kernel.
+//
+// The grid is slices by shares by parts. With one share, a block is alone in adding to its keys' channels, and does so
+// group by group: in a fixed order.
+//
+//   barrier             who arrives                                     who waits
+//   TURN + warpgroup    the other one, near the end of its product      this one, before its own
+//   the block's         every thread, before and after the heads load   every thread
+#include "include/block.cuh"
+#include "include/copy.cuh"
+#include "include/registers.cuh"
+#include "sm90/backward/keys/heads.cuh"
+#include "sm90/backward/keys/scheduler.cuh"
+
+constexpr int TURN = 1;
+using Sums = float[SLICE_DIM / 2];
+
+struct Shared {
+  u8 lines[STEPS * STEP_BYTES];
+  Cut cuts[2];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+// Lane i gets piece i's places in a span.
+INLINE u32 places_in_span(const Params& params, const Slots& slots, int first_slot) {
+  const Piece piece(params, slots.group, lane_index() % GROUP_PIECES);
+  const u32 span = static_cast<u32>(slots.group * params.slots + first_slot) / SPAN;
+  const bool exists = first_slot < slots.end && piece.first_head < params.heads;
+  return exists ? params.scratch.places[(span << params.row_shift) + piece.row_in_group] : 0;
+}
+
+// Lane i gets the key of a span's slot i, or -1 if it is not this block's.
+INLINE int key_in_span(const Params& params, const Slots& slots, int first_slot) {
+  const int slot = first_slot + lane_index() % SPAN;
+  return slot >= slots.begin && slot < slots.end ? params.scratch.union_keys[slots.group * params.slots + slot] : -1;
+}
+
+// A warp's span of a tile. A quad has slot `lane / 4`, and the one 8 further on.
+struct Factors {
+  uint4 of[GROUP_PIECES][2];
+
+  INLINE void load(const Params& params, int group, u32 lanes_places) {
+    const u32 lane = registers::fresh_lane_index(), own = 1u << lane / 4;
+    u32 first = group * GROUP_PIECES * params.columns * 4 + lane % 4;
+#pragma unroll
+    for (int piece = 0; piece < GROUP_PIECES; ++piece, first += params.columns * 4) {
+      const u32 places = __shfl_sync(FULL_WARP, lanes_places, piece);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 bit = own << 8 * half, column = (places >> SPAN) + __popc(places & bit - 1);
+        of[piece][half] = memory::load_if(params.scratch.factors + (first + column * 4), places & bit);
+      }
+    }
+  }
+
+  // Plain moves would be left until between the wgmmas, which ptxas then serialises. It cannot see that `zero` is 0.
+  INLINE void arrange(u32 (&fragments)[STEPS][4], u32 zero) const {
+#pragma unroll
+    for (int piece = 0; piece < GROUP_PIECES; ++piece) {
+      const uint4 upper = of[piece][0], lower = of[piece][1];
+      const u32 words[] = {upper.x, lower.x, upper.y, lower.y, upper.z, lower.z, upper.w, lower.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) registers::pin(fragments[2 * piece + i / 4][i % 4] = words[i] ^ zero);
+    }
+  }
+};
+
+// Calls `near_end()` a few steps early, so that the next product is ready to follow this one.
+template <class NearEnd>
+INLINE void issue_sums(Sums& sums, const u32 (&fragments)[STEPS][4], u32 lines, NearEnd near_end) {
+  const u64 heads = wgmma::descriptor(lines, ATOM_BYTES, SLICE_ATOMS * ATOM_BYTES, wgmma::Swizzle::bytes128);
+  wgmma::fence();
+  wgmma::m64k16_transposed_b<OPERAND, false>(sums, fragments[0], heads);
+#pragma unroll
+  for (int step = 1; step < STEPS; ++step) {
+    if (step == STEPS - 4) near_end();
+    wgmma::m64k16_transposed_b<OPERAND, true>(sums, fragments[step], heads + step * (STEP_BYTES / 16));
+  }
+  wgmma::commit();
+}
+
+// A quad has 64 adjacent bytes of a key. With WHOLE_LINES, two quads trade so as to send 128 of one key at a time.
+INLINE void send_sums(const Params& params, const Sums& sums, int lanes_key) {
+  const u32 lane = registers::fresh_lane_index();
+  const bool is_odd = WHOLE_LINES && lane / 4 % 2;
+  float* const slice = params.grad_kv + blockIdx.x * SLICE_DIM + lane % (WHOLE_LINES ? 8 : 4) * 4;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int slot = half * 8 + lane / 4 - is_odd;
+    const int first_key = __shfl_sync(FULL_WARP, lanes_key, slot);
+    const int second_key = WHOLE_LINES ? __shfl_sync(FULL_WARP, lanes_key, slot + 1) : first_key;
+    float* const first = slice + static_cast<i64>(first_key) * KEY_DIM;
+    float* const second = slice + static_cast<i64>(second_key) * KEY_DIM + (WHOLE_LINES ? 0 : 16);
+#pragma unroll
+    for (int channel = 0; channel < SLICE_DIM; channel += 32) {
+      float early[4], late[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* const own = sums + channel / 2 + i / 2 * 4 + half * 2 + i % 2;
+        const float traded = WHOLE_LINES ? __shfl_xor_sync(FULL_WARP, is_odd ? own[0] : own[8], 4) : own[8];
+        early[i] = is_odd ? traded : own[0], late[i] = is_odd ? own[8] : traded;
+      }
+      memory::add_if(first + channel, {early[0], early[1], early[2], early[3]}, first_key >= 0);
+      memory::add_if(second + channel, {late[0], late[1], late[2], late[3]}, second_key >= 0);
+    }
+  }
+}
+
+INLINE void add_group(const Params& params, const Slots& slots, u8* lines) {
+  const int warpgroup = warp::uniform(threadIdx.x / WARPGROUP), in_tile = warp::uniform(threadIdx.x / 32 % 4 * SPAN);
+  int tile = slots.origin() + warpgroup * TILE;  // its first slot
+  const u32 first_places = places_in_span(params, slots, tile + in_tile);
+  __syncthreads();
+  load_heads(params, slots.group, blockIdx.x * SLICE_DIM, lines);
+  copy::fence_async_proxy();
+  Factors factors;
+  factors.load(params, slots.group, first_places);
+  __syncthreads();
+#pragma unroll 1
+  for (; tile < slots.end; tile += 2 * TILE) {
+    u32 fragments[STEPS][4];
+    factors.arrange(fragments, params.rows >> 31);
+    const int key = key_in_span(params, slots, tile + in_tile);
+    const u32 next_places = places_in_span(params, slots, tile + 2 * TILE + in_tile);
+    Sums sums;
+    if (TAKES_TURNS && tile > slots.origin()) block::sync(TURN + warpgroup, THREADS);
+    issue_sums(sums, fragments, shared_address(lines), [&] {
+      if (TAKES_TURNS && tile + TILE < slots.end) block::arrive(TURN + 1 - warpgroup, THREADS);
+    });
+    wgmma::wait<0>();
+    registers::fence(sums);
+    factors.load(params, slots.group, next_places);
+    send_sums(params, sums, key);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void key_gradients(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  wait_for_inputs();
+  allow_next_kernel();
+  for_each_group(params, shared.cuts, [&](const Slots& slots) { add_group(params, slots, shared.lines); });
+}
