@@ -59,6 +59,14 @@ INLINE u32 e4m3_bits_as_bf16(u32 first, u32 second, u32 selector) {
 INLINE constexpr u32 select_bytes(int low, int high) { return low * 0x11 + high * 0x1100 + 0x8080; }
 constexpr u32 SECOND_WORD = 0x4444;
 
+// Eight e2m1 codes as bf16 that are 2^126 times too small, in the same way.
+INLINE uint4 e2m1_bits_as_bf16(u32 word) {
+  const auto pair = [word](int byte) {
+    return permute_bytes(word * 16, word, select_bytes(byte, 4 + byte)) * 4 & 0x81c081c0u;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
 // Eight e2m1 codes as e4m3 bytes, given the bytes that their eight magnitudes become.
 INLINE uint2 e2m1_word_to_e4m3(u32 word, uint2 magnitudes) {
   const auto four = [&](u32 codes, u32 sign_selector) {

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.sm90
 
 SLOTS = 4096
 KEYS = [("bf16", 576), ("fp16", 512), ("fp8_ds_mla", 576), ("fp8_ds_mla", 512), ("fp8_ds_v4", 512)]
+MICROSCALED = [("fp8_ds_v41", 512), ("fp4_ds_v41", 512)]
 
 
 @pytest.fixture(params=[few_heads, many_heads], ids=["few_heads", "many_heads"])
@@ -52,8 +53,9 @@ def queries(rows, heads, dim, format="bf16"):
     ("heads", "k", "splits"),
     [(12, 133, 1), (64, 2048, 1), (96, 2051, 2), (17, 700, 3), (64, 2048, 7), (40, 900, 13), (16, 2048, 16)],
 )
-@pytest.mark.parametrize(("format", "dim"), KEYS)
-def test_every_split_matches_the_oracle(attend, format, dim, heads, k, splits):
+@pytest.mark.parametrize(("format", "dim"), KEYS + MICROSCALED)
+def test_every_split_matches_the_oracle(attend, env, format, dim, heads, k, splits):
+    env(SIEVEOPS_CUDA_EXPERIMENTAL="1")
     cache, lengths = filled_cache(format, dim), torch.tensor([SLOTS, 3000, 0, 70], device="cuda")
     batch = so.Batch(lengths, torch.stack([torch.randperm(64, device="cuda") for _ in lengths]))
     indices = torch.randint(-300, SLOTS, (4, k), device="cuda")

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from sieveops._data.checks import INT32_MAX
 from sieveops._data.key_source import KeySource
+from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Fill
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
 from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, prefill, refine_lse
-from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM
+from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM, holds_fp4
 from sieveops.backends.cuda.sm90.attention.plan import GROUPS, HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
@@ -43,7 +44,7 @@ def objections(combination: Combination) -> list[str]:
     keys = KEY_LAYOUTS.get((cache.format, VALUE_DIM))
     if keys is None:
         return [f"needs a cache in {', '.join(dict.fromkeys(name for name, _ in KEY_LAYOUTS))}, got {cache.format}"]
-    reasons = []
+    reasons = experimental.objections(f"the kernel for {cache.format}") if keys.microscaled else []
     if combination.dtype != keys.operand.dtype:
         reasons.append(f"needs q in {keys.operand.dtype} on format {cache.format}, got {combination.dtype}")
     if combination.dim not in KEY_DIMS:
@@ -51,7 +52,8 @@ def objections(combination: Combination) -> list[str]:
     if combination.value_dim != VALUE_DIM:
         reasons.append(f"needs value_dim {VALUE_DIM}, got {combination.value_dim}")
     if extra and KEY_LAYOUTS.get((extra.format, VALUE_DIM)) != keys:
-        reasons.append(f"needs extra_cache in the cache's format, {cache.format}, got {extra.format}")
+        alike = " or ".join(name for (name, dim), each in KEY_LAYOUTS.items() if (dim, each) == (VALUE_DIM, keys))
+        reasons.append(f"needs extra_cache in {alike} beside a cache in {cache.format}, got {extra.format}")
     if (alignment := min(cache.alignment, (extra or cache).alignment)) < 16:
         reasons.append(f"needs cache rows aligned to 16 bytes, got {alignment}")
     return reasons
@@ -83,7 +85,8 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
     route = None if workers else prefill.prepare(call, shape._replace(rows=len(parts[0][0])), parts[0][1])
     if call.return_lse and not call.is_partial:
         parts += ((range(rows), refine_lse.plan(shape)),)
-    scalars = {"scale_log2": call.scale * _LOG2_E, "heads": heads}
+    fp4_sources = sum(holds_fp4(source.cache) << which for which, source in enumerate(call.sources))
+    scalars = {"scale_log2": call.scale * _LOG2_E, "heads": heads, "fp4_sources": fp4_sources}
     launches = [
         (
             load(plan.spec, partition.device),

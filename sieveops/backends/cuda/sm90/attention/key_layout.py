@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from sieveops._data.cache import PagedCache
 from sieveops._data.elements import Element, Elements
 from sieveops._data.formats import FORMATS
-from sieveops._data.layout import Layout
+from sieveops._data.layout import Field, Layout
 from sieveops.backends.cuda import codec
 
 VALUE_DIM = 512
@@ -13,6 +14,9 @@ KEY_DIMS = (VALUE_DIM + TAIL_DIM, VALUE_DIM)
 
 # What the kernels' widening is unrolled for: the e4m3 dimensions, the scales' element and group, and their own section.
 _SCALINGS = ((VALUE_DIM, Elements.FP32, 128, 0), (VALUE_DIM - TAIL_DIM, Elements.UE8M0, 64, 8))
+# The values and the scales of the records that a microscaled kernel reads, of which each cache may hold either.
+_MXFP8 = (Field(Elements.E4M3, VALUE_DIM), Field(Elements.UE8M0, VALUE_DIM // 32, VALUE_DIM))
+_NVFP4 = (Field(Elements.E2M1, VALUE_DIM), Field(Elements.E4M3, VALUE_DIM // 16, VALUE_DIM // 2))
 
 
 class KeyLayout(NamedTuple):
@@ -25,11 +29,24 @@ class KeyLayout(NamedTuple):
     scale_element: Element = Elements.FP32
     scale_dim: int = VALUE_DIM
     scale_section_bytes: int = 0
+    microscaled: bool = False
+
+    @property
+    def widened(self) -> "KeyLayout":
+        """Such keys in 16 bits."""
+        return KeyLayout(self.key_dim, self.operand)
 
     @property
     def defines(self) -> tuple[tuple[str, int | str], ...]:
         pairs = self._asdict().items()
         return tuple((name.upper(), each if isinstance(each, int) else codec.constant(each)) for name, each in pairs)
+
+
+_MICROSCALED = KeyLayout(VALUE_DIM, Elements.BF16, VALUE_DIM, VALUE_DIM + 16, Elements.UE8M0, 32, microscaled=True)
+
+
+def holds_fp4(cache: PagedCache) -> bool:
+    return cache.layout.values.element == Elements.E2M1
 
 
 def key_layout(layout: Layout, key_dim: int) -> KeyLayout | None:
@@ -40,6 +57,8 @@ def key_layout(layout: Layout, key_dim: int) -> KeyLayout | None:
     if scales is None:
         is_plain = values.element in (Elements.BF16, Elements.FP16) and rope is None
         return KeyLayout(key_dim, values.element) if is_plain else None
+    if rope is None and (values, scales) in (_MXFP8, _NVFP4):
+        return _MICROSCALED
     section_bytes = layout.planes[0].sections[1] if scales.section else 0
     plain_offset = values.num_bytes + (0 if section_bytes else scales.num_bytes)
     is_readable = (

@@ -40,6 +40,7 @@ PARAMS = Struct(
     splits=I32,
     first_task=U32,
     end_task=U32,
+    fp4_sources=U32,
     list=POINTER,
     groups=GROUPS,
     workers=I32,

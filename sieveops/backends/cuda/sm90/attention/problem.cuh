@@ -8,6 +8,8 @@
 //   OPERAND, PLAIN_OFFSET the 16-bit element of the other dimensions and of the queries, and where the former lie
 //   SCALE_ELEMENT         of the scales, each of which covers SCALE_DIM dimensions
 //   SCALE_SECTION_BYTES   a token's scales after all the records of its page; if 0, they follow its e4m3 values
+//   MICROSCALED           each cache holds MXFP8 or NVFP4 records, as `fp4_sources` says. The other macros describe
+//                         the former, or the 16-bit keys that a kernel makes of both
 #pragma once
 #include "include/block.cuh"
 #include "include/cluster.cuh"
@@ -62,6 +64,7 @@ struct Params {
   float scale_log2;  // the softmax scale times log2(e): scores are kept in base 2
   int num_sources, heads, head_groups, splits;
   u32 first_task, end_task;  // of a range. A list of rows has at most `end_task`
+  u32 fp4_sources;           // a bit for each
   const int* list;
   Groups groups;
   int workers;  // in a balanced launch; a worker is a block for each group of heads
@@ -165,6 +168,20 @@ INLINE int tiles_of(const Params& params, const Task& task, int source, u32 colu
   if constexpr (BALANCED)
     return max(static_cast<int>(ceil_div<u32>(columns, KEYS) - first_tile_of<KEYS>(params, task, source)), 0);
   return (ceil_div<u32>(columns, KEYS) + params.splits - 1 - first_tile_of<KEYS>(params, task, source)) / params.splits;
+}
+
+INLINE bool is_fp4(const Params& params, int source) { return MICROSCALED && params.fp4_sources >> source & 1; }
+
+INLINE int record_bytes(bool is_fp4) {
+  if constexpr (MICROSCALED) return is_fp4 ? VALUE_DIM / 2 + VALUE_DIM / 16 : VALUE_DIM + VALUE_DIM / 32;
+  else return RECORD_BYTES;
+}
+
+// Brings a record into L2.
+INLINE void prefetch_record(const u8* record, bool is_fp4) {
+#pragma unroll
+  for (int byte = 0; byte < record_bytes(false) + 128 - 16; byte += 128)
+    memory::prefetch(record + min(byte, record_bytes(is_fp4) - 16));
 }
 
 // The distance from a record to its scales, where those lie apart.

@@ -3,7 +3,7 @@
 // The tensor cores round their sums towards zero, which moves a score by about 1e-6 of itself. Where the scores'
 // weights add up to 1, that is a large share of the lse. A block takes a row, and nearly always ends after reading its
 // lses.
-#include "sm90/attention/problem.cuh"
+#include "sm90/attention/widening.cuh"
 
 constexpr int THREADS = 256;
 constexpr int MOST_KEYS = 32;
@@ -14,7 +14,11 @@ struct Key {
   const u8 *record, *scales;
   u64 order;  // by cache and column
 
-  INLINE double at(int dim) const {
+  INLINE double at(const Params& params, int dim) const {
+    if (is_fp4(params, order >> 32)) {
+      const u32 code = record[dim / 2] >> dim % 2 * 4, scale = record[Run<true>::scale_byte(dim / 16)];
+      return codec::e2m1_to_float(code) * codec::decode_element(scale, codec::E4M3);
+    }
     if (dim >= FP8_DIM)
       return codec::decode_element(reinterpret_cast<const u16*>(record + PLAIN_OFFSET)[dim - FP8_DIM], OPERAND);
     const int group = dim / SCALE_DIM;
@@ -54,7 +58,7 @@ INLINE double weight_of(const Params& params, int row, int head, const Key& key)
   double dot = 0;
 #pragma unroll 6
   for (int dim = lane_index(); dim < KEY_DIM; dim += 32)
-    dot += codec::decode_element(*query_at(params, row, head, dim), OPERAND) * key.at(dim);
+    dot += codec::decode_element(*query_at(params, row, head, dim), OPERAND) * key.at(params, dim);
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) dot += __shfl_xor_sync(FULL_WARP, dot, distance);
   return exp2(dot * params.scale_log2);  // it cannot overflow, as the weights add up to about 1

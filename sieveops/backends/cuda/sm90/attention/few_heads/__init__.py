@@ -41,4 +41,6 @@ def invariant_plan(shape: Shape) -> Plan:
 
 
 def _spec(keys: KeyLayout) -> KernelSpec:
+    if keys.microscaled:  # the warps that score and sum see only widened keys
+        keys = keys.widened._replace(microscaled=True)
     return kernel_spec("few_heads", keys, _SHARED_BYTES, "HMMA")

@@ -1,8 +1,8 @@
 // Sparse attention for 16 heads a block, on mma.sync. A block has an SM to itself.
 //
 // Tiles of keys pass through a pipeline in shared memory. Four producer warps load them, four score warps take them in
-// turn, and eight value warps sum a slice of their values each. Keys are never rewritten in shared memory; fp8 is
-// widened in registers. Bound by the gather in decode. In prefill 16-bit keys are bound by L2, and fp8 by the widening.
+// turn, and eight value warps sum a slice of their values each. fp8 is widened in registers, and only microscaled keys
+// in shared memory. Bound by the gather in decode. In prefill 16-bit keys are bound by L2, and others by the widening.
 //
 //   barrier               who arrives                                      who waits
 //   full[stage]           a lane of each producer, and the copies' bytes   the tile's score warp
@@ -12,6 +12,9 @@
 //   PRODUCER_BARRIER      producers, searching a row for its padding       producers
 //   factors_ready         score warps, at a row's end                      value warps
 //   factors_read          value warps                                      score warps, a row later
+// and with microscaled keys:
+//   landed[stage]         a lane of each producer, and the copies' bytes   value warps
+//   full[stage]           value warps instead, with the keys widened       the tile's score warp
 // and in a split row:
 //   the cluster's         every thread, once the barriers are set up       every thread, before it sends
 //   summaries_delivered   bytes from every block's score warps             score warps
@@ -22,7 +25,8 @@
 
 INLINE void init_barriers(Shared& shared, int warp) {
   for (int stage = warp; stage < STAGES; stage += THREADS / 32) {
-    mbarrier::init(shared.barriers[stage].full, PRODUCERS);
+    if constexpr (MICROSCALED) mbarrier::init(shared.landings()[stage].landed, PRODUCERS);
+    mbarrier::init(shared.barriers[stage].full, MICROSCALED ? VALUE_WARPS * 32 : PRODUCERS);
     mbarrier::init(shared.barriers[stage].weights_ready, 32);
     mbarrier::init(shared.barriers[stage].empty, VALUE_WARPS * 32);
   }
@@ -77,11 +81,14 @@ INLINE void score_rows(const Params& params, Shared& shared, int scorer) {
 
 INLINE void sum_rows(const Params& params, Shared& shared, int slice) {
   PipelineState pipeline = {pipeline_stages(params)};
+  Widener widener = {pipeline};
   wait_for_inputs();
+#pragma unroll 1
+  for (int tile = 0; MICROSCALED && tile < TILES_AHEAD; ++tile) widener.widen_next(shared, slice);
   for (Scheduler scheduler(params); scheduler.has_task(params); scheduler.advance(params)) {
     const bool is_fp8 = FP8_DIM == VALUE_DIM || (QUANTIZED && slice * SLICE_DIM < FP8_DIM);
-    const SliceSums sums = is_fp8 ? sum_values<Fp8Values, true>(shared, pipeline, slice)
-                                  : sum_values<PlainValues, false>(shared, pipeline, slice);
+    const SliceSums sums = is_fp8 ? sum_values<Fp8Values, true>(shared, pipeline, widener, slice)
+                                  : sum_values<PlainValues, false>(shared, pipeline, widener, slice);
     write_output(params, scheduler.task(params), shared, scheduler.parity, slice, sums);
   }
 }

@@ -5,6 +5,7 @@
 constexpr int KEYS_PER_PRODUCER = TILE / PRODUCERS;
 constexpr int TILES_PER_LOOKUP = 32 / KEYS_PER_PRODUCER;  // each lane looks up one key of one of them
 constexpr u32 ALL_OWN_KEYS = FULL_WARP >> (32 - KEYS_PER_PRODUCER);
+enum : bool { COPIES_IN_BULK = QUANTIZED || MICROSCALED };
 
 // Where one row's inputs lie; any of them may be null.
 struct RowInputs {
@@ -41,14 +42,14 @@ struct RowInputs {
 
 // Starts this producer's copies for a tile, whose records the lanes from `first_lane` on have.
 INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_lane, u32 stage, int producer,
-                      StageBarriers& barriers) {
+                      StageBarriers& barriers, mbarrier::Barrier& arrival, int bytes) {
   const int lane = lane_index(), first_key = producer * KEYS_PER_PRODUCER;
-  const u32 full = shared_address(&barriers.full), row = stage + (first_key + lane % KEYS_PER_PRODUCER) * ROW_BYTES;
+  const u32 full = shared_address(&arrival), row = stage + (first_key + lane % KEYS_PER_PRODUCER) * ROW_BYTES;
   const bool copies = record && lane / KEYS_PER_PRODUCER * KEYS_PER_PRODUCER == first_lane;
   const auto record_of = [&](int key) {
     return reinterpret_cast<const u8*>(__shfl_sync(FULL_WARP, reinterpret_cast<u64>(record), first_lane + key));
   };
-  if constexpr (!QUANTIZED) {
+  if constexpr (!COPIES_IN_BULK) {
     // Bulk copies cannot swizzle, and into padded rows they are 40% slower. Unseen keys become zeros.
 #pragma unroll
     for (int pass = 0; pass < KEYS_PER_PRODUCER / 4; ++pass) {
@@ -66,10 +67,10 @@ INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_l
   __syncwarp();
   if (lane == 0) {
     reinterpret_cast<u8*>(&barriers.seen)[producer] = seen;
-    mbarrier::arrive_expecting(barriers.full, QUANTIZED ? __popc(seen) * RECORD_BYTES : 0);
+    mbarrier::arrive_expecting(arrival, COPIES_IN_BULK ? __popc(seen) * bytes : 0);
   }
   __syncwarp();
-  if (QUANTIZED && seen == ALL_OWN_KEYS) {
+  if (COPIES_IN_BULK && seen == ALL_OWN_KEYS) {
     // A bulk copy takes uniform operands, so lanes would issue theirs in a slow loop.
     const u8* records[KEYS_PER_PRODUCER];
 #pragma unroll
@@ -77,11 +78,18 @@ INLINE void copy_tile(const u8* record, int scales_offset, u32 seen, int first_l
     if (warp::elect()) {
 #pragma unroll
       for (int key = 0; key < KEYS_PER_PRODUCER; ++key)
-        copy::bulk(stage + (first_key + key) * ROW_BYTES, records[key], RECORD_BYTES, full);
+        copy::bulk(stage + (first_key + key) * ROW_BYTES, records[key], bytes, full);
     }
-  } else if (QUANTIZED && copies) {
-    copy::bulk(row, record, RECORD_BYTES, full);
+  } else if (COPIES_IN_BULK && copies) {
+    copy::bulk(row, record, bytes, full);
   }
+}
+
+// Tells the value warps what an empty stage is about to hold, and returns the barrier that hands it to them.
+INLINE mbarrier::Barrier& announce(Shared& shared, int stage, int producer, Landing::Contents contents) {
+  copy::fence_async_proxy();  // the value warps have written to the stage
+  if (producer == 0 && lane_index() == 0) shared.landings()[stage].contents = contents;
+  return shared.landings()[stage].landed;
 }
 
 // A block's first tile of the first cache is sent even if it is empty, so that every row has a last tile.
@@ -108,12 +116,17 @@ INLINE void produce_source(const Params& params, const Task& task, int which, Sh
     const Location at = within_cache(source.batch, next);
     const u8* record = record_at(source, at);
     const u32 found = __ballot_sync(FULL_WARP, at.page >= 0);
+    // Widened tiles leave a split row's pipeline little room for those on their way.
+    if (MICROSCALED && is_split(params) && record) prefetch_record(record, is_fp4(params, which));
 #pragma unroll 1
     for (int lane = 0; lane < 32 && tile_column < end; lane += KEYS_PER_PRODUCER, tile_column += tile_stride) {
       StageBarriers& barriers = shared.barriers[pipeline.stage];
       mbarrier::wait(barriers.empty, pipeline.parity ^ 1);
+      const bool fp4 = is_fp4(params, which);
+      const Landing::Contents contents = fp4 ? Landing::FP4_RECORDS : Landing::FP8_RECORDS;
+      mbarrier::Barrier& arrival = MICROSCALED ? announce(shared, pipeline.stage, producer, contents) : barriers.full;
       copy_tile(record, distance_to_scales(source, at), found >> lane & ALL_OWN_KEYS, lane,
-                shared_address(shared.tiles[pipeline.stage]), producer, barriers);
+                shared_address(shared.tiles[pipeline.stage]), producer, barriers, arrival, record_bytes(fp4));
       pipeline.advance();
       if (lane == 0) {  // pages are read one lookup ahead, and positions two
         column += stride;
@@ -131,5 +144,10 @@ INLINE void produce_rows(const Params& params, Shared& shared, int producer) {
     for (int which = 0; which < params.num_sources; ++which)
       produce_source(params, scheduler.task(params), which, shared, producer, pipeline);
   }
-  if constexpr (!QUANTIZED || SCALES_APART) copy::commit(), copy::wait<0>();
+  if constexpr (MICROSCALED) {
+    mbarrier::wait(shared.barriers[pipeline.stage].empty, pipeline.parity ^ 1);
+    mbarrier::Barrier& arrival = announce(shared, pipeline.stage, producer, Landing::NO_MORE_TILES);
+    if (lane_index() == 0) mbarrier::arrive(arrival);
+  }
+  if constexpr (!COPIES_IN_BULK || SCALES_APART) copy::commit(), copy::wait<0>();
 }

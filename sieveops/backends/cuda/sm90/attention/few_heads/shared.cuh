@@ -63,6 +63,14 @@ struct StageBarriers {
   u32 seen;  // a bit for each key; a byte from each producer
 };
 
+// How producers hand a tile of microscaled records to the value warps, which widen it.
+struct Landing {
+  enum Contents : u32 { FP8_RECORDS, FP4_RECORDS, NO_MORE_TILES };
+
+  mbarrier::Barrier landed;
+  Contents contents;
+};
+
 // What is handed on once a row.
 struct RowState {
   alignas(16) u8 query[HEADS][QUERY_ROW_BYTES];
@@ -92,8 +100,12 @@ struct Shared : BesideTiles {
   alignas(128) u8 tiles[STAGES][STAGE_BYTES];
 
   INLINE Piece* pieces() { return reinterpret_cast<Piece*>(tiles[SPLIT_STAGES]); }
+  INLINE Landing* landings() { return reinterpret_cast<Landing*>(reinterpret_cast<u8*>(this) + SHARED_BYTES) - STAGES; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SPLIT_STAGES >= SCORE_WARPS);
+static_assert(!MICROSCALED || (sizeof(Shared) + STAGES * sizeof(Landing) <= SHARED_BYTES &&
+                               SLOTS * sizeof(Piece) <= (STAGES - SPLIT_STAGES) * STAGE_BYTES),
+              "no room for the landings");
 
 INLINE int pipeline_stages(const Params& params) { return is_split(params) ? SPLIT_STAGES : STAGES; }
 

@@ -1,6 +1,6 @@
 // The value warps: each sums 64 dimensions of every tile's values, read transposed from the raw records.
 #pragma once
-#include "sm90/attention/few_heads/shared.cuh"
+#include "sm90/attention/few_heads/widener.cuh"
 
 constexpr int SLICE_PIECES = PIECES / VALUE_WARPS;
 using WeightFragments = u32[KEY_STEPS][4];
@@ -94,11 +94,12 @@ struct SliceSums {
 };
 
 template <class Values, bool FP8>
-INLINE SliceSums sum_values(Shared& shared, PipelineState& pipeline, int slice) {
+INLINE SliceSums sum_values(Shared& shared, PipelineState& pipeline, Widener& widener, int slice) {
   const int lane = lane_index();
   float sums[32] = {}, references[2] = {LOWEST, LOWEST};
   int top = LOWEST_TOP;
   for (u32 flags = 0; !(flags & ENDS_ROW); pipeline.advance()) {
+    widener.widen_next(shared, slice);
     StageBarriers& barriers = shared.barriers[pipeline.stage];
     const TileWeights& tile = shared.weights[pipeline.stage];
     mbarrier::wait(barriers.weights_ready, pipeline.parity);

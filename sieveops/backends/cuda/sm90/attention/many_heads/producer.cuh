@@ -1,6 +1,7 @@
-// How a value warp fills its group of a stage: with queries, with 16-bit keys, or with fp8 keys that it then widens.
+// How a value warp fills its group of a stage: with queries, with 16-bit keys, or with quantised keys that it widens.
 #pragma once
 #include "sm90/attention/many_heads/shared.cuh"
+#include "sm90/attention/widening.cuh"
 
 // Eight lanes copy a row, so a lane has a part in two of its group's rows.
 struct Records {
@@ -53,9 +54,9 @@ constexpr int SEGMENTS = VALUE_DIM / LINE_BYTES;
 
 INLINE u32 shift_of(const u8* record) { return reinterpret_cast<u64>(record) % LINE_BYTES; }
 
-// Where in their first lines a lane's two records begin, a byte each.
-INLINE u32 shifts_of(const Records& records) {
-  return shift_of(records.of_pass[0]) | shift_of(records.of_pass[1]) << 8;
+// Where in their first lines a lane's two records begin, a byte each. The lowest bit is spare, and marks FP4.
+INLINE u32 shifts_of(const Records& records, bool is_fp4) {
+  return shift_of(records.of_pass[0]) | shift_of(records.of_pass[1]) << 8 | is_fp4;
 }
 
 INLINE void fetch_quantized_keys(const Records& records, const KeyAddress& address, u32 stage, int warp) {
@@ -69,7 +70,7 @@ INLINE void fetch_quantized_keys(const Records& records, const KeyAddress& addre
     const u32 to = group + FIRST_RAW_ATOM * ATOM_BYTES + (pass * 32 + lane) * 16;
 #pragma unroll
     for (int line = 0; line < ceil_div(RECORD_BYTES + LINE_BYTES - 16, LINE_BYTES); ++line) {
-      const int left = RECORD_BYTES - line * LINE_BYTES;
+      const int left = record_bytes(address.is_fp4) - line * LINE_BYTES;
       if ((line > 0 || first >= 0) && (left >= LINE_BYTES || first < left))
         copy::async(to + line * ATOM_BYTES, from + line * LINE_BYTES, record);
     }
@@ -79,23 +80,23 @@ INLINE void fetch_quantized_keys(const Records& records, const KeyAddress& addre
                                             address.record);
 }
 
-INLINE uint4 scaled(uint4 pairs, float factor) {
-  const auto times = [factors = codec::pack_bf16(factor, factor)](u32 pair) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
-    return pair;
-  };
-  return {times(pairs.x), times(pairs.y), times(pairs.z), times(pairs.w)};
-}
+// A key's record as it was copied.
+struct RawRecord {
+  u32 group, key, shift;
 
-// Eight e4m3 bytes, the first pair of words or else the second, as bf16 that are 2^120 times too small.
-INLINE uint4 moved_bits(uint2 first, uint2 second, bool takes_second) {
-  const auto pair = [takes_second](u32 low, u32 high, u32 selector) {
-    return codec::e4m3_bits_as_bf16(low, high, selector + takes_second * codec::SECOND_WORD);
-  };
-  constexpr u32 EARLY = codec::select_bytes(0, 1), LATE = codec::select_bytes(2, 3);
-  return {pair(first.x, second.x, EARLY), pair(first.x, second.x, LATE), pair(first.y, second.y, EARLY),
-          pair(first.y, second.y, LATE)};
+  // The address of the byte that lies so many lines and bytes into it.
+  INLINE u32 at(int line, u32 byte) const {
+    byte += shift;
+    return group + (FIRST_RAW_ATOM + line) * ATOM_BYTES + key * LINE_BYTES + byte +
+           byte / LINE_BYTES * (ATOM_BYTES - LINE_BYTES);
+  }
+};
+
+// Where a lane writes: two chunks for each segment.
+INLINE u32 first_widened_chunk(u32 group, u32 key, u32 chunk, bool odd_atom) {
+  return group + odd_atom * ATOM_BYTES + in_panel(key, chunk % 4 * 2 + odd_atom);
 }
+INLINE u32 widened_chunk(u32 first, u32 index) { return (first ^ index % 2 * 16) + index / 2 * 2 * ATOM_BYTES; }
 
 // Widens the keys of one pass. A lane takes 16 dimensions of each segment of 128.
 INLINE void widen_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
@@ -103,11 +104,9 @@ INLINE void widen_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
   const u32 key = row_of_pass(pass, lane), chunk = lane % 8;
   const bool odd_atom = chunk >= 4;  // such a lane writes its second chunk first, which avoids bank conflicts
   const u32 group = stage + warp * GROUP_BYTES;
-  const u32 to = group + odd_atom * ATOM_BYTES + in_panel(key, chunk % 4 * 2 + odd_atom);
+  const u32 to = first_widened_chunk(group, key, chunk, odd_atom);
   const auto load_raw = [&](int line, u32 byte) {
-    byte += shift;
-    return memory::load_shared(group + (FIRST_RAW_ATOM + line) * ATOM_BYTES + key * LINE_BYTES + byte +
-                               byte / LINE_BYTES * (ATOM_BYTES - LINE_BYTES));
+    return memory::load_shared(RawRecord{group, key, shift}.at(line, byte));
   };
   const uint4 scales = SCALES_APART ? memory::load_shared(group + in_panel(key, 0)) : load_raw(FP8_DIM / LINE_BYTES, 0);
   const u32 scale_words[SEGMENTS] = {scales.x, scales.y, scales.z, scales.w};
@@ -126,23 +125,48 @@ INLINE void widen_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
     if (segment + 2 < SEGMENTS) raw[segment + 2] = load_raw(segment + 2, chunk * 16);
     if (segment == 2) __syncwarp();  // from here on, writes land on the last two segments' bytes
     if (PLAIN_VALUES && segment == SEGMENTS - 1 && odd_atom) break;
-    float factor = SCALE_ELEMENT == codec::UE8M0 ? codec::ue8m0_to_float(scale_bytes >> segment * 16 & 0xff)
-                                                 : __uint_as_float(scale_words[segment]);
+    const u32 exponent = MICROSCALED ? scale_words[segment] >> chunk / 2 * 8 : scale_bytes >> segment * 16;
+    float factor =
+        SCALE_ELEMENT == codec::UE8M0 ? codec::ue8m0_to_float(exponent & 0xff) : __uint_as_float(scale_words[segment]);
     if (fabsf(factor) > 128.0f) lacking_chunks |= 3 << 2 * segment;
     else factor *= LACKING;
     const uint2 low = {raw[segment].x, raw[segment].y}, high = {raw[segment].z, raw[segment].w};
     memory::store_shared(to + segment * 2 * ATOM_BYTES, scaled(moved_bits(low, high, odd_atom), factor));
     memory::store_shared((to ^ 16) + segment * 2 * ATOM_BYTES, scaled(moved_bits(high, low, odd_atom), factor));
   }
-  for (; lacking_chunks; lacking_chunks &= lacking_chunks - 1) {
-    const u32 index = __ffs(lacking_chunks) - 1, at = (to ^ index % 2 * 16) + index / 2 * 2 * ATOM_BYTES;
-    memory::store_shared(at, scaled(memory::load_shared(at), LACKING));
-  }
+  make_up_for(LACKING, lacking_chunks, [to](u32 index) { return widened_chunk(to, index); });
+}
+
+// The same for FP4 records, all of which a lane's registers have room for.
+INLINE void widen_fp4_pass(u32 stage, int warp, int pass, u32 lane, u32 shift) {
+  const u32 key = row_of_pass(pass, lane), chunk = lane % 8, group = stage + warp * GROUP_BYTES;
+  const auto raw = [&](u32 byte) {
+    return static_cast<const u8*>(__cvta_shared_to_generic(RawRecord{group, key, shift}.at(0, byte)));
+  };
+  Run<true> runs[SEGMENTS];
+#pragma unroll
+  for (int segment = 0; segment < SEGMENTS; ++segment)
+    runs[segment].read(raw(Run<true>::codes_byte(segment * 8 + chunk)),
+                       raw(Run<true>::scale_byte(segment * 8 + chunk)));
+  __syncwarp();
+  const bool odd_atom = chunk >= 4;
+  const u32 to = first_widened_chunk(group, key, chunk, odd_atom);
+  u32 lacking_chunks = 0;
+#pragma unroll
+  for (int segment = 0; segment < SEGMENTS; ++segment)
+    if (runs[segment].write(widened_chunk(to, 2 * segment), odd_atom)) lacking_chunks |= 3 << 2 * segment;
+  make_up_for(Run<true>::lacking(), lacking_chunks, [to](u32 index) { return widened_chunk(to, index); });
 }
 
 // Widens a group whose copies have landed.
 INLINE void widen_keys(u32 stage, int warp, u32 shifts) {
   __syncwarp();
+  if (MICROSCALED && __any_sync(FULL_WARP, shifts & 1)) {
+#pragma unroll(BALANCED ? 1 : 2)
+    for (int pass = 0; pass < 2; ++pass)
+      widen_fp4_pass(stage, warp, pass, registers::fresh_lane_index(), shifts >> 8 * pass & 0xf0);
+    return;
+  }
 #pragma unroll(BALANCED ? 1 : 2)  // interleaved, the two passes spill in that variant
   for (int pass = 0; pass < 2; ++pass)
     widen_pass(stage, warp, pass, registers::fresh_lane_index(), shifts >> 8 * pass & 0xff);

@@ -63,10 +63,7 @@ INLINE void prefetch_first_tile(const Params& params, const Task& task, int key)
   const int position =
       position_in_column(source, task.row, first_tile_of<TILE>(params, task, 0) * TILE + key, source.width);
   const u8* const record = record_at(source, locate(source.batch, view_row(source.batch, task.row), position));
-  if (!record) return;
-#pragma unroll
-  for (int byte = 0; byte < RECORD_BYTES + 128 - 16; byte += 128)
-    memory::prefetch(record + min(byte, RECORD_BYTES - 16));
+  if (record) prefetch_record(record, is_fp4(params, 0));
 }
 
 // Empty tiles make up a minimum: one starts the sums, and the next task's ranges must be found before the loads,
@@ -79,6 +76,7 @@ INLINE int tiles_of_task(const Params& params, u32 task_id, const SourceRanges& 
 struct KeyAddress {
   const u8* record;  // null if the row does not see the key
   int scales_offset;
+  bool is_fp4;  // for the whole tile
 };
 
 enum Load : u32 { NOTHING, KEYS, QUERIES };
@@ -96,7 +94,7 @@ class Producer {
   INLINE KeyAddress find_key(const Params& params, const SourceRanges (&ranges)[2]) const {
     const KeySource& source = params.sources[which];
     const Location at = locate(source.batch, ranges[side][which].view, position);
-    return {record_at(source, at), SCALES_APART ? distance_to_scales(source, at) : 0};
+    return {record_at(source, at), SCALES_APART ? distance_to_scales(source, at) : 0, is_fp4(params, which)};
   }
 
   INLINE void advance(const Params& params, const SourceRanges (&ranges)[2], int key) {

@@ -82,7 +82,7 @@ INLINE void sum_values(const Params& params, Shared& shared, int warp) {
     }
     if constexpr (QUANTIZED) {
       copy::commit();
-      shifts = shifts << 16 | shifts_of(records);
+      shifts = shifts << 16 | shifts_of(records, address.is_fp4);
       if (held[2] == KEYS) {
         copy::wait<1>();
         widen_keys(shared_address(shared.stages[pipeline.previous()]), warp, shifts >> 16);

@@ -23,7 +23,7 @@ from sieveops.backends.cuda.sm90.attention.prefill.routes import (
     helper_spec,
     listed_launch,
 )
-from sieveops.backends.cuda.sm90.attention.prefill.widening import MICROSECONDS_A_KEY, Widening, widened
+from sieveops.backends.cuda.sm90.attention.prefill.widening import MICROSECONDS_A_KEY, Widening
 from sieveops.dispatch import SparseAttentionCall
 
 MOST_HEADS = 16
@@ -75,7 +75,7 @@ class _SharedGather:
         self._device, self._head_shift = shape.partition.device, 3 if shape.heads <= 8 else 4
         rows_each = _GROUP_HEADS >> self._head_shift
         self._groups = groups = shape.rows // rows_each
-        direct, grouped = few_heads.time_model(shape.keys), many_heads.time_model(widened(shape.keys))
+        direct, grouped = few_heads.time_model(shape.keys), many_heads.time_model(shape.keys.widened)
         paying = int(rows_each * shape.columns * direct[1] / grouped[1])
         most_keys = min(paying, _MOST_KEYS, _UNION_BYTES // _BYTES_A_KEY // max(groups, 1)) // _TILE * _TILE
         self.is_worthwhile = 2 * groups >= plan.blocks and most_keys >= max(shape.columns, _FEWEST_TILES * _TILE)
@@ -124,7 +124,7 @@ class _SharedGather:
             index_stride=most_keys,
             width=most_keys,
         )
-        unsplit = next(many_heads.plans(shape._replace(keys=widened(shape.keys), rows=groups, heads=_GROUP_HEADS)))
+        unsplit = next(many_heads.plans(shape._replace(keys=shape.keys.widened, rows=groups, heads=_GROUP_HEADS)))
         self._attend_grouped = listed_launch(_grouped(shape.keys), unsplit, shape)
         self._attend_directly = listed_launch(_direct(shape.keys), plan, shape)
 
@@ -159,7 +159,7 @@ class _SharedGather:
 
 
 def _grouped(keys: KeyLayout) -> KernelSpec:
-    return with_tasks(next(many_heads.variants(widened(keys))), "listed_groups")
+    return with_tasks(next(many_heads.variants(keys.widened)), "listed_groups")
 
 
 def _direct(keys: KeyLayout) -> KernelSpec:

@@ -1,7 +1,7 @@
-// widen_keys: copies the placed requests' fp8 keys into the scratch as bf16. A warp takes four keys; bandwidth bounds
-// it.
+// widen_keys: copies the placed requests' quantised keys into the scratch as bf16. A warp takes four keys; bandwidth
+// bounds it. FP4_RECORDS says which of the two microscaled codecs the cache holds.
 #include "sm90/attention/prefill/placement.cuh"
-#include "sm90/attention/problem.cuh"
+#include "sm90/attention/widening.cuh"
 
 constexpr int THREADS = 256;
 constexpr int KEYS = 4;
@@ -23,7 +23,7 @@ INLINE Location location_of(const WidenParams& params, int key) {
 }
 
 INLINE uint4 widened(u32 low, u32 high, float scale) {
-  codec::Floats floats = codec::decode({low, high}, codec::E4M3);
+  codec::Floats floats = codec::decode({low, high}, FP4_RECORDS ? codec::E2M1 : codec::E4M3);
 #pragma unroll
   for (int i = 0; i < codec::CHUNK; ++i) floats.at[i] *= scale;
   const codec::Packed packed = codec::encode(floats, codec::BF16);
@@ -36,7 +36,11 @@ struct Piece {
   u32 scale = 0;
 
   INLINE void load(const u8* record, int to_scales, int lane) {
-    if (lane < FP8_DIM / LANE_DIM) {
+    if constexpr (FP4_RECORDS) {
+      Run<true> run;
+      run.read(record + run.codes_byte(lane), record + run.scale_byte(lane));
+      values.x = run.codes.x, values.z = run.codes.y, scale = run.scale;
+    } else if (lane < FP8_DIM / LANE_DIM) {
       const u8* scales = record + (SCALES_APART ? to_scales : FP8_DIM);
       const int group = lane * LANE_DIM / SCALE_DIM;
       values = reinterpret_cast<const uint4*>(record)[lane];
@@ -47,7 +51,7 @@ struct Piece {
 
   INLINE void store(uint4* row, int lane) const {
     if (lane < FP8_DIM / LANE_DIM) {
-      const float factor = codec::decode_element(scale, SCALE_ELEMENT);
+      const float factor = codec::decode_element(scale, FP4_RECORDS ? codec::E4M3 : SCALE_ELEMENT);
       row[2 * lane] = widened(values.x, values.y, factor);
       row[2 * lane + 1] = widened(values.z, values.w, factor);
     }

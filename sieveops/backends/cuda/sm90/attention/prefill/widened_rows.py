@@ -23,7 +23,7 @@ from sieveops.backends.cuda.sm90.attention.prefill.routes import (
     helper_spec,
     listed_launch,
 )
-from sieveops.backends.cuda.sm90.attention.prefill.widening import PLACEMENT, Widening, widened
+from sieveops.backends.cuda.sm90.attention.prefill.widening import PLACEMENT, Widening
 from sieveops.dispatch import SparseAttentionCall
 
 _PARAMS = Struct(
@@ -43,7 +43,7 @@ _SHORTEST_MICROSECONDS = 250  # under this, the extra launches take back the gai
 
 def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     if keys.fp8_dim:
-        yield from (_ROUTE_ROWS, _listed(keys), _listed(widened(keys)))
+        yield from (_ROUTE_ROWS, _listed(keys), _listed(keys.widened))
 
 
 def prepare(call: SparseAttentionCall, shape: Shape, plan: Plan) -> Route | None:
@@ -51,7 +51,7 @@ def prepare(call: SparseAttentionCall, shape: Shape, plan: Plan) -> Route | None
         return None
     if plan.spec not in many_heads.variants(shape.keys):
         return None
-    wide = widened(shape.keys)
+    wide = shape.keys.widened
     (_, slow), (_, quick) = models = many_heads.time_model(shape.keys), many_heads.time_model(wide)
     saving = (slow - quick) * plan.head_groups / plan.blocks
     scratch_bytes = SCRATCH_BYTES - 4 * (_WORKSPACE_WORDS_A_ROW * shape.rows + 4 * THREADS)

@@ -1,16 +1,15 @@
-"""Widens the fp8 keys that many rows read into bf16 scratch, once."""
+"""Widens the quantised keys that many rows read into bf16 scratch, once."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from sieveops._data.elements import Elements
 from sieveops.backends.cuda.batch_view import BATCH_VIEW, batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
 from sieveops.backends.cuda.params import F32, I32, POINTER, Struct, Values
-from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
+from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout, holds_fp4
 from sieveops.backends.cuda.sm90.attention.plan import KEY_SOURCE, Shape
 from sieveops.backends.cuda.sm90.attention.prefill.routes import THREADS, helper_spec
 from sieveops.dispatch import SparseAttentionCall
@@ -27,12 +26,9 @@ _PAYBACK = 2  # how many times its cost widening must be expected to save
 
 def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     if keys.fp8_dim:
-        yield from (_PLACE, _widen_spec(keys))
-
-
-def widened(keys: KeyLayout) -> KeyLayout:
-    """How the prefill kernels see such keys."""
-    return KeyLayout(keys.key_dim, Elements.BF16) if keys.fp8_dim else keys
+        yield from (_PLACE, _widen_spec(keys, fp4=False))
+    if keys.microscaled:
+        yield _widen_spec(keys, fp4=True)
 
 
 class Widening:
@@ -59,7 +55,7 @@ class Widening:
         has_room = self._requests <= THREADS and self.capacity >= (1 if has_table else most_keys)
         self.is_worthwhile = has_room and most_rows >= fewest_rows_a_key
         self.words = {"firsts": self._requests, "ends": self._requests, "has_hole": 1}
-        self._view, self._widen_spec = batch_view(batch, cache, rows), _widen_spec(shape.keys)
+        self._view, self._widen_spec = batch_view(batch, cache, rows), _widen_spec(shape.keys, fp4=holds_fp4(cache))
         self._blocks = _WIDEN_BLOCKS_AN_SM * shape.partition.sms
         self._fill_place = _PLACE_PARAMS.partial(
             capacity=self.capacity, width=shape.columns, fewest_rows_a_key=fewest_rows_a_key
@@ -83,5 +79,5 @@ class Widening:
         return keys
 
 
-def _widen_spec(keys: KeyLayout) -> KernelSpec:
-    return helper_spec("widen_keys", _WIDEN_PARAMS, *keys.defines)
+def _widen_spec(keys: KeyLayout, *, fp4: bool) -> KernelSpec:
+    return helper_spec("widen_keys", _WIDEN_PARAMS, *keys.defines, ("FP4_RECORDS", fp4))
