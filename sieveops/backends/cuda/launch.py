@@ -20,6 +20,13 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, whose vectors may be read 16 bytes at a time and whose strides fit 32 bits."""
+    strides = (stride * tensor.itemsize for stride in tensor.stride()[:-1])
+    is_aligned = tensor.data_ptr() % 16 == 0 and all(stride % 16 == 0 and stride < 2**32 for stride in strides)
+    return tensor if is_aligned else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
 def multiprocessors(device: int) -> int:
     """How many SMs the current stream may use."""
     return current_partition(device).sms

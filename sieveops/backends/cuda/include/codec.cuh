@@ -91,6 +91,11 @@ INLINE u32 pack_fp16(float low, float high) {
   return pair;
 }
 
+template <Element TO>
+INLINE u32 pack(float low, float high) {
+  return TO == FP16 ? pack_fp16(low, high) : pack_bf16(low, high);
+}
+
 INLINE u32 pack_fp16_saturating(float low, float high) {
   u32 pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -15,6 +15,9 @@ INLINE u64 descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, Swizzle 
   return low | static_cast<u64>(stride_bytes >> 4) << 32 | static_cast<u64>(swizzle) << 62;
 }
 
+// The place of a 16-byte chunk among adjacent lines of 128 bytes, in that swizzle.
+INLINE u32 swizzled(int line, int chunk) { return line * 128 + (chunk ^ line % 8) * 16; }
+
 INLINE void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

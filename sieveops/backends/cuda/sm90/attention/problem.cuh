@@ -189,10 +189,6 @@ INLINE int distance_to_scales(const KeySource& source, Location at) {
   return (source.batch.page_size - at.offset) * RECORD_BYTES + at.offset * SCALE_SECTION_BYTES;
 }
 
-INLINE u32 pack_elements(float low, float high) {
-  return OPERAND == codec::FP16 ? codec::pack_fp16(low, high) : codec::pack_bf16(low, high);
-}
-
 // Starts the chain of index, table entry and key from L2 instead of memory. L2 is coherent, so this may run before
 // the inputs are written.
 template <int HEADS, int GROUP>

@@ -9,7 +9,7 @@ from torch import Tensor
 from sieveops._data.chunks import runs
 from sieveops._ops.sparse_attention_backward import SparseAttentionBackwardCall
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.launch import address, load
+from sieveops.backends.cuda.launch import address, aligned, load
 from sieveops.backends.cuda.params import Values
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
 from sieveops.backends.cuda.sm90.backward import kernels
@@ -47,7 +47,7 @@ def run(call: SparseAttentionBackwardCall, partition: Partition) -> Callable[[Sp
     fill, run_rows = kernels.PARAMS.partial(scale=call.scale, **sizes), max(plan.run_groups << plan.row_shift, 1)
 
     def launch(call: SparseAttentionBackwardCall) -> None:
-        q, kv, output, grad_output = map(_aligned, (call.q, call.kv, call.output, call.grad_output))
+        q, kv, output, grad_output = map(aligned, (call.q, call.kv, call.output, call.grad_output))
         scratch = call.out.new_empty(scratch_words, dtype=torch.int32)
         places = {name: scratch.data_ptr() + 4 * start for name, start in zip(plan.group_words, starts, strict=True)}
         call.out_kv.zero_()
@@ -78,13 +78,6 @@ def run(call: SparseAttentionBackwardCall, partition: Partition) -> Callable[[Sp
             keys.launch(plan.key_grid, _KEY_THREADS, kernels.key_shared_bytes(dim), params)
 
     return launch
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """The kernels read 16 bytes at a time."""
-    if tensor.data_ptr() % 16 or any(stride % 8 for stride in tensor.stride()[:-1]):
-        return tensor.new_empty(tensor.shape).copy_(tensor)
-    return tensor
 
 
 def _row(tensor: Tensor | None, row: int) -> int:

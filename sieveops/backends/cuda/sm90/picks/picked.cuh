@@ -12,7 +12,7 @@ constexpr int TILE = 64;  // keys, or heads
 constexpr int SLAB_ROW_BYTES = 128, SLAB_BYTES = TILE * SLAB_ROW_BYTES;
 constexpr int STEPS = 4;  // of 16, across a slab or down a tile
 
-INLINE u32 swizzled(int row, int chunk) { return row * SLAB_ROW_BYTES + (chunk ^ row % 8) * 16; }
+using wgmma::swizzled;
 
 // A slab as an operand whose K is its channels.
 INLINE u64 across_channels(u32 slab, int step) {

@@ -36,14 +36,6 @@ def objections_to(combination: Combination, most_heads: int, most_dim: int) -> l
     return reasons
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """The kernels copy 16 bytes at a time, and hold the keys' stride in 32 bits."""
-    is_aligned = tensor.data_ptr() % 16 == 0 and all(
-        stride % 8 == 0 and stride <= INT32_MAX for stride in tensor.stride()[:-1]
-    )
-    return tensor if is_aligned else tensor.new_empty(tensor.shape).copy_(tensor)
-
-
 def view_picked(q: Tensor, keys: Tensor, indices: Tensor) -> Values:
     """Of `aligned` queries and keys."""
     return PICKED.fill(

@@ -48,10 +48,6 @@ INLINE void copy_tile(const Params& params, const Picked& picked, Storage& stora
   copy::commit();
 }
 
-INLINE u32 pack(float low, float high) {
-  return OPERAND == codec::FP16 ? codec::pack_fp16(low, high) : codec::pack_bf16(low, high);
-}
-
 // A tile of keys or of heads, each with its factor of U: a score's gradient, or a head's weight.
 struct Side {
   u32 vectors;
@@ -81,7 +77,8 @@ INLINE void differentiate(Side rows, Side columns, float (&of_vectors)[64], floa
   }
   u32 grads[STEPS][4];
 #pragma unroll
-  for (int at = 0; at < 16; ++at) registers::pin(grads[at / 4][at % 4] = pack(dots[2 * at], dots[2 * at + 1]));
+  for (int at = 0; at < 16; ++at)
+    registers::pin(grads[at / 4][at % 4] = codec::pack<OPERAND>(dots[2 * at], dots[2 * at + 1]));
 
   const u64 down = wgmma::descriptor(columns.vectors, SLAB_BYTES, 8 * SLAB_ROW_BYTES, wgmma::Swizzle::bytes128);
   wgmma::fence();
@@ -156,7 +153,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) scores_backward(const _
     for (int at = half; at < 64; at += 4) {
       const int byte = 2 * column_of_sum(at);
       if (byte < picked.row_bytes)
-        *reinterpret_cast<u32*>(params.grad_q + head * picked.row_bytes + byte) = pack(grad_q[at], grad_q[at + 1]);
+        *reinterpret_cast<u32*>(params.grad_q + head * picked.row_bytes + byte) =
+            codec::pack<OPERAND>(grad_q[at], grad_q[at + 1]);
     }
   }
 }

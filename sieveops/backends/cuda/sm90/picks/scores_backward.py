@@ -7,9 +7,9 @@ from sieveops._data.chunks import runs
 from sieveops._ops.indexer_scores_backward import IndexerScoresBackwardCall
 from sieveops.backends.cuda.codec import constant
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.launch import load
+from sieveops.backends.cuda.launch import aligned, load
 from sieveops.backends.cuda.params import I32, I64, POINTER, Struct
-from sieveops.backends.cuda.sm90.picks.picked import PICKED, SLAB_BYTES, aligned, view_picked
+from sieveops.backends.cuda.sm90.picks.picked import PICKED, SLAB_BYTES, view_picked
 from sieveops.backends.torch.training import add_rows
 
 _STAGES = 3

@@ -11,9 +11,9 @@ from sieveops._ops.attention_target import AttentionTargetCall
 from sieveops._ops.indexer_scores import IndexerScoresCall
 from sieveops.backends.cuda.codec import constant
 from sieveops.backends.cuda.jit import KernelSpec
-from sieveops.backends.cuda.launch import load
+from sieveops.backends.cuda.launch import aligned, load
 from sieveops.backends.cuda.params import F32, I64, POINTER, Struct
-from sieveops.backends.cuda.sm90.picks.picked import DTYPES, PICKED, SLAB_BYTES, TILE, aligned, view_picked
+from sieveops.backends.cuda.sm90.picks.picked import DTYPES, PICKED, SLAB_BYTES, TILE, view_picked
 
 _PARAMS = Struct(
     "Params", picked=PICKED, by_head=POINTER, by_head_stride=I64, out=POINTER, out_stride=I64, scale_log2=F32

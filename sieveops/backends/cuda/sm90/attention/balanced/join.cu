@@ -69,7 +69,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void attention_join(const __
   const float factor = total == 0.0f ? 0.0f : share / total;
 #pragma unroll
   for (int j = 0; j < LANE_CHUNKS; ++j) {
-    const auto pair = [&](int k) { return pack_elements(sums[j].at[k] * factor, sums[j].at[k + 1] * factor); };
+    const auto pair = [&](int k) { return codec::pack<OPERAND>(sums[j].at[k] * factor, sums[j].at[k + 1] * factor); };
     reinterpret_cast<uint4*>(params.out.at(row, head))[j * 32 + lane] = {pair(0), pair(2), pair(4), pair(6)};
   }
   const i64 own = static_cast<i64>(row) * params.heads + head;

@@ -88,7 +88,7 @@ INLINE void publish_factors(const Params& params, const Task& task, Shared& shar
 INLINE void write_piece(const Params& params, const Task& task, const Output& output, int piece, float4 sums) {
   const int head = task.first_head + piece % 2 * 8 + lane_index() / 4, dim = piece / 2 * 16;
   u16* out = output.at(head) + dim;
-  const u32 low = pack_elements(sums.x, sums.y), high = pack_elements(sums.z, sums.w);
+  const u32 low = codec::pack<OPERAND>(sums.x, sums.y), high = codec::pack<OPERAND>(sums.z, sums.w);
   if (head >= params.heads) return;
   if (FP8_DIM == VALUE_DIM || (QUANTIZED && dim < FP8_DIM)) {
     reinterpret_cast<uint2*>(out)[lane_index() % 4] = {low, high};

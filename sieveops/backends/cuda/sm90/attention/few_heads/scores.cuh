@@ -109,7 +109,7 @@ struct ScorerSoftmax {
         const float first = fast_exp2(scores[step * 8 + 2 * i] - references[i % 2]);
         const float second = fast_exp2(scores[step * 8 + 2 * i + 1] - references[i % 2]);
         totals[i % 2] += first + second;
-        pairs[i] = pack_elements(first * WEIGHT_LIFT, second * WEIGHT_LIFT);
+        pairs[i] = codec::pack<OPERAND>(first * WEIGHT_LIFT, second * WEIGHT_LIFT);
       }
       fragments[step][lane_index()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
       constexpr u32 ONES = OPERAND == codec::FP16 ? 0x3c003c00 : 0x3f803f80;

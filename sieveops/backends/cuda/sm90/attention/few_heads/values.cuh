@@ -126,7 +126,7 @@ INLINE SliceSums sum_values(Shared& shared, PipelineState& pipeline, Widener& wi
         references[head] = raised;
 #pragma unroll
         for (int i = head; i < 4 * KEY_STEPS; i += 2)
-          weights[i / 4][i % 4] = multiply_add_pairs(weights[i / 4][i % 4], pack_elements(share, share));
+          weights[i / 4][i % 4] = multiply_add_pairs(weights[i / 4][i % 4], codec::pack<OPERAND>(share, share));
       }
       rescale_by_head(sums, factors);
       top = raised_top;

@@ -115,7 +115,7 @@ INLINE void add_up_pieces(const Params& params, const Task& task, Shared& shared
     for (int i = 0; i < 2; ++i) {
       if (task.first_head + head + i * 8 >= params.heads) break;
       const float factor = inbox.factors[head + i * 8];
-      const auto pair = [&](int at) { return pack_elements(sums[i][at] * factor, sums[i][at + 1] * factor); };
+      const auto pair = [&](int at) { return codec::pack<OPERAND>(sums[i][at] * factor, sums[i][at + 1] * factor); };
       u16* const out = params.out.at(task.row, task.first_head + head + i * 8) + dim;
       *reinterpret_cast<uint4*>(out) = {pair(0), pair(2), pair(4), pair(6)};
     }

@@ -62,7 +62,7 @@ INLINE void write_sums(const Params& params, const Task& task, u32 stage, const 
   for (int step = 0; step < 16; ++step) {
     const auto pair = [&](int i) {
       const float factor = i % 2 ? factors.y : factors.x;
-      return pack_elements(sums[step * 8 + 2 * i] * factor, sums[step * 8 + 2 * i + 1] * factor);
+      return codec::pack<OPERAND>(sums[step * 8 + 2 * i] * factor, sums[step * 8 + 2 * i + 1] * factor);
     };
     matrix::store((own ^ step % 4 * 32) + step / 4 * LINE_BYTES, pair(0), pair(1), pair(2), pair(3));
   }

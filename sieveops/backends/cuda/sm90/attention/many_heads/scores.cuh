@@ -66,7 +66,9 @@ INLINE void store_weights(const float (&weights)[32], u32 stage, int warp) {
   const u32 row = stage + PANEL_OFFSET + in_panel(warp * 16 + lane_index() % 16, lane_index() / 16);
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    const auto pair = [&](int i) { return pack_elements(weights[step * 8 + 2 * i], weights[step * 8 + 2 * i + 1]); };
+    const auto pair = [&](int i) {
+      return codec::pack<OPERAND>(weights[step * 8 + 2 * i], weights[step * 8 + 2 * i + 1]);
+    };
     matrix::store(row ^ step * 32, pair(0), pair(1), pair(2), pair(3));
   }
 }

@@ -42,8 +42,8 @@ INLINE void to_factors(u32 (&pairs)[16], const float (&dots)[32], const float2 (
       gradients[i] = times > 0.0f ? among_keys * fmaf(dots[eight * 4 + 2 + i], terms.slope, terms.offset) : 0.0f;
       weights[i] = among_keys * terms.share;  // those of the padding are never used
     }
-    pairs[2 * eight] = pack_operands(gradients[0], gradients[1]);
-    pairs[2 * eight + 1] = pack_operands(weights[0], weights[1]);
+    pairs[2 * eight] = codec::pack<OPERAND>(gradients[0], gradients[1]);
+    pairs[2 * eight + 1] = codec::pack<OPERAND>(weights[0], weights[1]);
   }
 }
 

@@ -57,7 +57,7 @@ INLINE void write_sums(const Params& params, const Task& task, const Sums& sums,
   block::sync(SUM_BARRIER, WARPGROUP);  // every warp has read the keys
 #pragma unroll
   for (int i = 0; i < 2 * PANELS; ++i) {
-    const auto pair = [own = sums[i / 2] + i % 2 * 8](int at) { return pack_operands(own[at], own[at + 1]); };
+    const auto pair = [own = sums[i / 2] + i % 2 * 8](int at) { return codec::pack<OPERAND>(own[at], own[at + 1]); };
     matrix::store_transposed(turned + i / 2 * PANEL_BYTES + i % 2 * 2 * ATOM_BYTES, pair(0), pair(2), pair(4), pair(6));
   }
   block::sync(SUM_BARRIER, WARPGROUP);
