@@ -261,6 +261,11 @@ def add_promises(
     cases.add("promise/no_recompilation", FULL, _no_recompilation, gpus=1, builder=largest)
     if growing:
         cases.add("promise/graph/growing_lengths", QUICK, _graph_of_growing_lengths, gpus=1, builder=growing)
+    add_serving_promises(cases, serving)
+
+
+def add_serving_promises(cases: Cases, serving: dict[str, Builder]) -> None:
+    """Those of `add_promises` that take calls as an engine makes them."""
     for variant, builder in serving.items():
         suffix, size = (f"/{variant}", FULL) if variant else ("", QUICK)
         for style in ("padded", "misaligned", "transposed"):

@@ -1,4 +1,4 @@
-"""`indexer_topk` as two chained launches for each run of rows that fits the workspace."""
+"""`indexer_topk` as two chained launches for each run of rows that fits the workspace, or by shortlists."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,21 +11,32 @@ from sieveops.backends.cuda import topk
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
-from sieveops.backends.cuda.sm90 import logits
+from sieveops.backends.cuda.sm90 import logits, shortlist
 from sieveops.dispatch import Combination, IndexerTopkCall
 
-features = ("return_scores",)
+_KEEPING = ("keep_first", "keep_last", "keep_from")  # served only by shortlists
+features = ("return_scores", *_KEEPING)
 
 _ROW_ALIGNMENT = 32  # logits a cache line
+# Where shortlists are expected to be the faster.
+_DECODE_ROWS = 4  # a request has no more rows in decode
+_LEAST_LIMIT, _LEAST_PREFILL_LOGITS = 24 << 10, 1 << 24
+_RUNS_FOR_A_SHORTLISTED_ONE = 4
 
 
 def objections(combination: Combination) -> list[str]:
-    return logits.objections(combination)
+    reasons = logits.objections(combination)
+    if not combination.features.isdisjoint(_KEEPING):
+        reasons += shortlist.objections(combination.k, combination.alignment)
+        if combination.rows == "few" or 0 < combination.rows_per_request <= _DECODE_ROWS:
+            reasons.append(f"needs over 16 rows, and over {_DECODE_ROWS} a request, to keep positions")
+    return reasons
 
 
 def variants() -> Iterator[KernelSpec]:
     yield from logits.variants()
     yield from topk.TOPK_OPS["topk"].variants()
+    yield from shortlist.kernels.variants()
 
 
 @prepared_by_partition
@@ -34,6 +45,8 @@ def run(call: IndexerTopkCall, partition: Partition) -> Callable[[IndexerTopkCal
     width = -(-max(call.batch.length_limit(call.cache), 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     skipped_length = k if call.out_scores is None else 0
     most_rows = call.max_workspace_bytes // (4 * width)
+    if not call.features_in_use().isdisjoint(_KEEPING) or _gains_from_shortlists(call, max(most_rows, 1)):
+        return shortlist.prepare(call, partition)
     if rows > most_rows:
         return partial(_run_in_parts, most_rows // 16 * 16 or max(most_rows, 1), width, skipped_length, partition)
     like = call.weights.new_empty(rows, width)
@@ -48,6 +61,17 @@ def run(call: IndexerTopkCall, partition: Partition) -> Callable[[IndexerTopkCal
         select(scratch, view, call.out, call.out_scores)
 
     return launch
+
+
+def _gains_from_shortlists(call: IndexerTopkCall, most_rows: int) -> bool:
+    """In a long prefill, or where a loose bound would cut the logits into many runs of `most_rows`."""
+    if shortlist.objections(call.k, call.cache._alignment):
+        return False
+    rows, limit, sized = call.q.shape[0], call.batch.length_limit(call.cache), shortlist.plan(call)
+    prefill_rows = rows - _DECODE_ROWS * call.batch.num_requests
+    is_long_prefill = limit >= _LEAST_LIMIT and prefill_rows * limit >= _LEAST_PREFILL_LOGITS
+    saves_runs = -(-rows // most_rows) >= _RUNS_FOR_A_SHORTLISTED_ONE * -(-rows // sized.run_rows)
+    return sized.stride > 0 and (is_long_prefill or saves_runs)
 
 
 def _run_in_parts(run_rows: int, width: int, skipped_length: int, partition: Partition, call: IndexerTopkCall) -> None:

@@ -46,7 +46,7 @@ PARAMS = Struct(
     num_groups=I32,
 )
 _OUTPUTS = (torch.float32, torch.float16, torch.bfloat16)
-_PASS_COLUMNS = 64
+PASS_COLUMNS = 64
 _WARP_KEYS = 32
 _RAGGED_PASSES = 4  # up to here a tile costs what reading it does, so equal counts of tiles are equal work
 _FEW_PASSES = 64  # over all rows: with no more, a quick start counts for more than a large group
@@ -95,7 +95,7 @@ class Shape(NamedTuple):
         return 128 * self.warpgroups
 
     def shared_bytes(self, passes: int) -> int:
-        return self.bytes_before_queries + passes * _PASS_COLUMNS * ROW_BYTES
+        return self.bytes_before_queries + passes * PASS_COLUMNS * ROW_BYTES
 
     def spec(self, padded_heads: int, dtype: torch.dtype, form: KeyForm) -> KernelSpec:
         defines = (
@@ -142,6 +142,10 @@ def variants() -> Iterator[KernelSpec]:
             yield from (shape.spec(heads, dtype, form) for dtype in (_OUTPUTS if form == KeyForm() else _OUTPUTS[:1]))
 
 
+def pad_heads(heads: int) -> int:
+    return next(each for each in PADDED_HEADS if each >= heads)
+
+
 def general_groups(batch: Batch, cache: PagedCache, num_rows: int, rows: range, group_rows: int) -> Groups:
     """For general_scheduler.cuh, and `rows` of the batch's `num_rows`."""
     requests = batch.num_requests
@@ -157,8 +161,8 @@ def general_groups(batch: Batch, cache: PagedCache, num_rows: int, rows: range, 
 
 def plan(batch: Batch, cache: PagedCache, form: KeyForm, heads: int, num_rows: int, rows: range) -> Plan:
     """For scoring `rows` of the batch's `num_rows`."""
-    padded_heads = next(each for each in PADDED_HEADS if each >= heads)
-    pass_rows, requests = _PASS_COLUMNS // padded_heads, batch.num_requests
+    padded_heads = pad_heads(heads)
+    pass_rows, requests = PASS_COLUMNS // padded_heads, batch.num_requests
     limit = batch.length_limit(cache) if requests else 0
     is_ragged = batch.cu_seqlens_q is not None
     rows_each = max(num_rows // max(requests, 1), 1)
