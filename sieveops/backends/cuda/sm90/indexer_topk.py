@@ -26,7 +26,7 @@ _RUNS_FOR_A_SHORTLISTED_ONE = 4
 
 def objections(combination: Combination) -> list[str]:
     reasons = logits.objections(combination)
-    if not combination.features.isdisjoint(_KEEPING):
+    if not reasons and not combination.features.isdisjoint(_KEEPING):
         reasons += shortlist.objections(combination.k, combination.alignment)
         if combination.rows == "few" or 0 < combination.rows_per_request <= _DECODE_ROWS:
             reasons.append(f"needs over 16 rows, and over {_DECODE_ROWS} a request, to keep positions")

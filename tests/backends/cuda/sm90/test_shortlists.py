@@ -9,6 +9,7 @@ import torch
 import sieveops as so
 from sieveops._conformance.cases import shortlists as cases
 from sieveops._conformance.trial import Trial
+from sieveops._ops.indexer_topk import INDEXER_TOPK
 from sieveops.backends.cuda.sm90 import indexer_topk, shortlist
 from sieveops.backends.cuda.sm90.shortlist import sizes
 from sieveops.dispatch import IndexerTopkCall
@@ -120,6 +121,21 @@ def test_every_case_takes_the_path_that_it_names(run_case, name):
     assert "finish_rows" in launches
     if any(part in name for part in ("misleading", "few_seen")):
         assert run.rescored
+
+
+@slow
+@pytest.mark.parametrize("builder", [cases.picks, cases.misleading])
+def test_each_row_may_keep_from_its_own_position(builder):
+    """As under context parallelism. Even rows keep their last three positions, and odd ones none."""
+    call = builder(Trial(BACKEND, torch.device("cpu"), "0"), rows=20, runs=2, keep=(0, 3))
+    is_even = torch.arange(20) % 2 == 0
+    keep_from = call["batch"].row_lengths(20) + torch.where(is_even, -3, 5).int()
+    own = IndexerTopkCall(**call.but(keep_last=0, keep_from=keep_from).arguments)
+    with simulated_h100(sms=3) as gpu:
+        INDEXER_TOPK(own, BACKEND)
+        assert [spec.name for spec in gpu.launches] == 2 * LAUNCHES
+        kept, plain = (so.indexer_topk(**call.but(keep_last=last).arguments, backend=BACKEND)[0] for last in (3, 0))
+    assert torch.equal(own.out, torch.where(is_even[:, None], kept, plain))
 
 
 def poisson_below(count, mean):
