@@ -17,7 +17,7 @@ PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist l
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
 CUDA_SOURCES = $(shell find sieveops tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-chips test-nvrtc test-full test-ascend test-engines test-install test-nemo test-oldest-transformers lint format pins publish clean
+.PHONY: demo test test-chips test-nvrtc test-simulator test-full test-ascend test-engines test-install test-nemo test-oldest-transformers lint format pins publish clean
 
 demo: $(RUNTIME)
 	"$(RUN)" -m sieveops demo
@@ -28,7 +28,7 @@ test: $(DEV)
 test-chips: $(DEV)
 	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
 
-test-full: $(DEV) test-engines test-install test-nemo test-oldest-transformers
+test-full: $(DEV) test-simulator test-engines test-install test-nemo test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
 	PYTHON="$(PYTHON)" ci/ascend --full
 	ci/test-nvrtc "$(RUN)" --full
@@ -39,6 +39,10 @@ test-ascend:
 
 test-nvrtc: $(DEV)
 	ci/test-nvrtc "$(RUN)"
+
+test-simulator: $(DEV)
+	OMP_NUM_THREADS=1 SIEVEOPS_CUDA_EXPERIMENTAL=1 "$(RUN)" -m tests.backends.cuda.simulator --sms 16 \
+	    conformance --device cpu --backend cuda_sm90 --small
 
 test-engines: $(DEV)
 	ci/engine-vllm "$(RUN)" -n 2
