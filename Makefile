@@ -30,6 +30,7 @@ test-chips: $(DEV)
 
 test-full: $(DEV) test-simulator test-engines test-install test-nemo test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)
+	ci/engine-vllm "$(RUN)" -n 2 -m slow
 	PYTHON="$(PYTHON)" ci/ascend --full
 	ci/test-nvrtc "$(RUN)" --full
 

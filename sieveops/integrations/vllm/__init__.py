@@ -1,4 +1,4 @@
-"""Serves DeepSeek V3.2 and GLM-5 in vLLM. `SIEVEOPS_VLLM=1` turns it on."""
+"""Serves DeepSeek V3.2, V4 and V4.1, GLM-5 and GLM5Next in vLLM. `SIEVEOPS_VLLM=1` turns it on."""
 
 from functools import cache
 

@@ -116,7 +116,7 @@ class Backend(IndexerBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return [576]
+        return [512, 576]
 
     @classmethod
     def is_mla(cls) -> bool:

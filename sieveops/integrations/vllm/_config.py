@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from sieveops.integrations.vllm._engine import VLLM
+from sieveops.integrations.vllm._pooled import families
 
 _ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
 _SPECULATIVE_METHODS = ("mtp", "ngram")
@@ -25,21 +26,24 @@ def before_model_defaults(config: VllmConfig) -> None:
 
 def after_model_defaults(config: VllmConfig) -> None:
     config.attention_config.backend = AttentionBackendEnum.CUSTOM
-    if config.cache_config.cache_dtype in _FP8_NAMES:
+    if family := families.family_of(config):
+        families.set_defaults(family, config)
+    elif config.cache_config.cache_dtype in _FP8_NAMES:
         config.cache_config.cache_dtype = "fp8_ds_mla"
 
 
 def _unserved(config: VllmConfig) -> Iterator[str]:
     model, attention, parallel = config.model_config, config.attention_config, config.parallel_config
-    if model.architecture not in _ARCHITECTURES:
-        yield f"the architecture {model.architecture}, only {' and '.join(_ARCHITECTURES[:2])}"
+    if family := families.family_of(config):
+        yield from families.unserved(family, config)
+    elif model.architecture in _ARCHITECTURES:
+        yield from _unserved_caches(config)
+    else:
+        served = (*_ARCHITECTURES[:2], *(each.architectures[0] for each in families.FAMILIES))
+        yield f"the architecture {model.architecture}, only {', '.join(served)}"
         return
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         yield f"the platform {current_platform.device_name}"
-    if config.cache_config.cache_dtype not in (*CACHE_DTYPES, *_FP8_NAMES):
-        yield f"--kv-cache-dtype {config.cache_config.cache_dtype}"
-    if attention.indexer_kv_dtype not in INDEX_FORMATS:
-        yield f"indexer_kv_dtype {attention.indexer_kv_dtype}, only {', '.join(INDEX_FORMATS)}"
     speculative = config.speculative_config
     backends = {attention.backend, *attention.backend_per_kind.values(), speculative and speculative.attention_backend}
     for backend in backends - {None, AttentionBackendEnum.CUSTOM}:
@@ -60,3 +64,10 @@ def _unserved(config: VllmConfig) -> Iterator[str]:
         "VLLM_MLA_DISABLE": envs.VLLM_MLA_DISABLE,
     }
     yield from (feature for feature, is_used in in_use.items() if is_used)
+
+
+def _unserved_caches(config: VllmConfig) -> Iterator[str]:
+    if config.cache_config.cache_dtype not in (*CACHE_DTYPES, *_FP8_NAMES):
+        yield f"--kv-cache-dtype {config.cache_config.cache_dtype}"
+    if config.attention_config.indexer_kv_dtype not in INDEX_FORMATS:
+        yield f"indexer_kv_dtype {config.attention_config.indexer_kv_dtype}, only {', '.join(INDEX_FORMATS)}"

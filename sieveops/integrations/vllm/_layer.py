@@ -65,7 +65,7 @@ class SparseLayer:
         else:
             self.store_now(positions, keys, index_keys)
             self.attend_now(*queries, out)
-        return self.o_proj(_multiply_by_head(out, self.mla.W_UV).flatten(1))[0]
+        return self.o_proj(multiply_by_head(out, self.mla.W_UV).flatten(1))[0]
 
     def rehearse(self, step: Step) -> None:
         """Makes the calls of `run` on empty caches of its own, which compiles their kernels."""
@@ -126,11 +126,11 @@ class SparseLayer:
         """The rows of both caches before their norms, the finished queries, and room for attention's result."""
         mla = self.mla
         low_rank, keys = projected.split([mla.q_lora_rank, mla.head_size], dim=-1)
-        low_rank = so.transform(low_rank, norm=_rms_norm(self.q_a_layernorm))
+        low_rank = so.transform(low_rank, norm=norm_of(self.q_a_layernorm))
         q = self.q_b_proj(low_rank)[0].unflatten(-1, (mla.num_heads, -1))
         plain, rope = q.split([mla.qk_nope_head_dim, mla.qk_rope_head_dim], dim=-1)
-        latent = _multiply_by_head(plain, mla.W_UK_T)
-        rope = so.transform(rope, rotary=_rotary(self.rotary_emb, positions))
+        latent = multiply_by_head(plain, mla.W_UK_T)
+        rope = so.transform(rope, rotary=rotary_of(self.rotary_emb, positions))
         out = latent.new_empty(latent.shape)
         if for_indexer is None:
             return keys, None, Queries(latent, rope, None, None), out
@@ -138,7 +138,7 @@ class SparseLayer:
         indexer = self.indexer
         index_keys, weights = for_indexer.split([indexer.head_dim, indexer.n_head], dim=-1)
         index = indexer.wq_b(low_rank)[0].unflatten(-1, (indexer.n_head, -1))
-        rotary = _rotary(self.indexer_rope_emb, positions, offset=0)
+        rotary = rotary_of(self.indexer_rope_emb, positions, offset=0)
         # The model's constant factors on the scores change no pick, and are left out.
         if indexer.indexer_op.format == "fp8_index":
             index, weights = so.quantize_query(index, weights, rotary=rotary)
@@ -149,12 +149,12 @@ class SparseLayer:
     def _store(
         self, positions: Tensor, keys: Tensor, latents: Stored, index_keys: Tensor | None, index: Stored | None
     ) -> None:
-        rotary = _rotary(self.rotary_emb, positions)
-        so.store(latents.cache, keys, latents.slots, norm=_rms_norm(self.kv_a_layernorm), rotary=rotary)
+        rotary = rotary_of(self.rotary_emb, positions)
+        so.store(latents.cache, keys, latents.slots, norm=norm_of(self.kv_a_layernorm), rotary=rotary)
         if index is not None and index_keys is not None:
             k_norm = self.indexer.k_norm
             norm = so.Norm(k_norm.weight, k_norm.bias, eps=k_norm.eps, center=True)
-            rotary = _rotary(self.indexer_rope_emb, positions, offset=0)
+            rotary = rotary_of(self.indexer_rope_emb, positions, offset=0)
             so.store(index.cache, index_keys, index.slots, norm=norm, rotary=rotary)
 
     def _attend(self, queries: Queries, latents: Stored, index: Stored | None, out: Tensor) -> None:
@@ -192,15 +192,15 @@ class SparseLayer:
         return dcp.Shard(impl.dcp_rank, impl.dcp_world_size, self.config.parallel_config.cp_kv_cache_interleave_size)
 
 
-def _rms_norm(module: Any) -> so.Norm:
+def norm_of(module: Any) -> so.Norm:
     return so.Norm(module.weight, eps=module.variance_epsilon)
 
 
-def _rotary(module: Any, positions: Tensor, offset: int | None = None) -> so.Rotary:
+def rotary_of(module: Any, positions: Tensor, offset: int | None = None) -> so.Rotary:
     return so.Rotary(module.cos_sin_cache, positions, offset=offset, interleaved=not module.is_neox_style)
 
 
-def _multiply_by_head(x: Tensor, weights: Tensor) -> Tensor:
+def multiply_by_head(x: Tensor, weights: Tensor) -> Tensor:
     """`[T, H, I]` by `[H, I, O]`."""
     if torch.compiler.is_compiling():  # it cannot trace a strided `out`
         return torch.bmm(x.transpose(0, 1), weights).transpose(0, 1)

@@ -12,6 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from sieveops.integrations._engines import Patch
 from sieveops.integrations.vllm import _config
 from sieveops.integrations.vllm._engine import LAYER_OP, VLLM
+from sieveops.integrations.vllm._pooled import families
 
 
 def install() -> None:
@@ -56,6 +57,75 @@ def _install_layers() -> None:
     CustomOp.register_oot(IndexerOp, name="SparseAttnIndexer")
 
 
+@cache
+def _install_v4() -> None:
+    from sieveops.integrations.vllm._pooled.deepseek_v4 import V4Attention
+
+    digests = "de6e01e08bfa b83b58b8e942 3e7c78de1404 ed493d693e7f 1869ebd1d723 60d56bd92478"
+    VLLM.apply(_deepseek_patches("vllm.models.deepseek_v4", V4Attention, digests))
+
+
+@cache
+def _install_v41() -> None:
+    from sieveops.integrations.vllm._pooled.deepseek_v41 import V41Attention
+
+    model = "vllm.models.deepseek_v41"
+    digests = "0cbc42c8e242 9438c582a602 25b4dd034a60 9c644cbe696d 3fff013e9e50 d1b342fadd3e"
+    reaching_into_layers = Patch(f"{model}.nvidia.model:DeepseekV4Model", "ce5ad76e03e3")
+    VLLM.apply([*_deepseek_patches(model, V41Attention, digests), reaching_into_layers])
+
+
+def _deepseek_patches(model: str, layer: type, digests: str) -> list[Patch]:
+    """vLLM's V4 and V4.1 use the same names. `digests` are in the order of these targets."""
+    targets: dict[str, Any] = {
+        "nvidia.model:_select_dsv4_attn_cls": lambda _: lambda _: layer,
+        "attention:DeepseekV4Attention.__init__": _only_for(layer),
+        "attention:DeepseekV4Attention": None,
+        "attention:DeepseekV4Indexer": None,
+        "compressor:DeepseekCompressor": None,
+        "nvidia.flashmla:DeepseekV4FlashMLAAttention": None,
+    }
+    pairs = zip(targets, digests.split(), strict=True)
+    return [Patch(f"{model}.{target}", digest, targets[target]) for target, digest in pairs]
+
+
+@cache
+def _install_glm5next() -> None:
+    from vllm.model_executor.custom_op import CustomOp
+
+    from sieveops.integrations.vllm._pooled.glm5next import Glm5NextAttention, UnusedIndexerOp
+
+    model = "vllm.models.glm5next"
+    VLLM.apply(
+        [
+            Patch(f"{model}.common.model:Glm5NextMLAAttention", "8044dcbb6c5f", lambda _: Glm5NextAttention),
+            Patch(
+                f"{model}.common.attention:Glm5NextMLAAttention.__init__", "659ccf3af8d8", _only_for(Glm5NextAttention)
+            ),
+            Patch(f"{model}.common.attention:Indexer", "4886fefbabfb"),
+            Patch(f"{model}.nvidia.specialized_decode.runtime:specialized_decode_config", "1d873d1f752e"),
+        ]
+    )
+    CustomOp.register_oot(UnusedIndexerOp, name="SparseAttnIndexerKpool")
+
+
+_INSTALL_FAMILY = {families.V4: _install_v4, families.V41: _install_v41, families.GLM5NEXT: _install_glm5next}
+
+
+def _only_for(served: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Guards the constructor of vLLM's layer, as another model class may choose among its subclasses by itself."""
+
+    def guard(initialize: Callable[..., None]) -> Callable[..., None]:
+        def __init__(layer: Any, *args: Any, **kwargs: Any) -> None:
+            if not isinstance(layer, served):
+                raise VLLM.refusal(f"this model class, which has an attention layer of its own, {type(layer).__name__}")
+            initialize(layer, *args, **kwargs)
+
+        return __init__
+
+    return guard
+
+
 def _configuring(apply_model_defaults: Callable[[Any], None]) -> Callable[[Any], None]:
     """vLLM's own hook is for one architecture at a time, and so could not refuse the others."""
 
@@ -82,8 +152,10 @@ def _splitting(set_defaults: Callable[..., None]) -> Callable[..., None]:
 def _installing_layers(initialize: Callable[..., None]) -> Callable[..., None]:
     """Only workers import the models. That can initialise CUDA, after which a process cannot fork."""
 
-    def __init__(*args: Any, **kwargs: Any) -> None:
+    def __init__(worker: Any, *args: Any, **kwargs: Any) -> None:
         _install_layers()
-        initialize(*args, **kwargs)
+        initialize(worker, *args, **kwargs)
+        if family := families.family_of(worker.vllm_config):
+            _INSTALL_FAMILY[family]()
 
     return __init__

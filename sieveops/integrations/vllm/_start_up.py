@@ -2,10 +2,11 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakSet
 
 import torch
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import max_decode_query_len
 
@@ -32,7 +33,7 @@ def start_up(layers: Sequence[SparseLayer]) -> None:
     for layer in kinds.values():
         backend_of += _backends(layer).items()
         if layer.mla.W_UV.device.type != "cpu":  # where nothing is compiled
-            for step in _steps(layer):
+            for step in every_step(layer.config, layer.mla.topk_indices_buffer.shape[1], layer.empty_step):
                 layer.rehearse(step)
     _log.info_once(f"{VLLM.start_up_line(backend_of)} (warmed up in {time.perf_counter() - start:.0f} s)")
 
@@ -56,19 +57,19 @@ def _backends(layer: SparseLayer) -> dict[str, str | None]:
     return {op: explanation.backend for op, explanation in chosen.items()}
 
 
-def _steps(layer: SparseLayer) -> Iterator[Step]:
+def every_step(config: VllmConfig, k: int, empty_step: Callable[[int, int, int, int], Step]) -> Iterator[Step]:
     """Steps of every kind and size that the scheduler can make, since only shapes decide which kernels run."""
-    scheduler, longest = layer.config.scheduler_config, layer.config.model_config.max_model_len
-    most_tokens, decode_rows = scheduler.max_num_batched_tokens, max_decode_query_len(layer.config)
-    contexts = {min(layer.mla.topk_indices_buffer.shape[1] * 4**power, longest) for power in range(6)} | {longest}
+    scheduler, longest = config.scheduler_config, config.model_config.max_model_len
+    most_tokens, decode_rows = scheduler.max_num_batched_tokens, max_decode_query_len(config)
+    contexts = {min(k * 4**power, longest) for power in range(6)} | {longest}
     for context in sorted(contexts):
         for requests, rows in itertools.product(_sizes(scheduler.max_num_seqs), range(1, decode_rows + 1)):
             if requests * rows <= most_tokens:
-                yield layer.empty_step(requests, requests * rows, rows, context)
+                yield empty_step(requests, requests * rows, rows, context)
         for tokens in _sizes(most_tokens):
-            yield layer.empty_step(1, tokens, tokens, context)
+            yield empty_step(1, tokens, tokens, context)
             for requests in sorted({1, min(2, tokens), min(scheduler.max_num_seqs, tokens)}):
-                step = layer.empty_step(requests, tokens, tokens, context)
+                step = empty_step(requests, tokens, tokens, context)
                 step.uniform = None
                 yield step
 

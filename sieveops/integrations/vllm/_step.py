@@ -60,7 +60,7 @@ def make_step(
         and config.attention_config.sparse_mla_shard_q
         and num_tokens >= config.attention_config.sparse_mla_shard_q_min_tokens
         and max_query_len > max_decode_query_len(config)
-        and max_seq_len > _LEAST_CONTEXT_TO_DIVIDE * config.model_config.hf_config.index_topk
+        and max_seq_len > _LEAST_CONTEXT_TO_DIVIDE * config.model_config.hf_text_config.index_topk
     )
     return Step(ragged, uniform, num_tokens, _share_of(ragged, bounds, num_tokens) if is_divided else None)
 

@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.integrations.vllm.checkpoints import Checkpoint
+from tests.integrations.vllm.pooled_checkpoints import CHECKPOINTS
 from tests.integrations.vllm.settings import ON_GPU
+
+pytest.register_assert_rewrite("tests.integrations.vllm.generation")
 
 ENVIRONMENT = {
     "SIEVEOPS_VLLM": "1",
@@ -24,6 +27,12 @@ ENVIRONMENT = {
 }
 # vLLM's own Triton kernels are interpreted, which it allows only where no GPU is visible.
 ON_A_CPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+ENTRY_POINTS = """
+[vllm.platform_plugins]
+stand_ins = tests.integrations.vllm.stand_ins:install
+[vllm.general_plugins]
+model_stand_ins = tests.integrations.vllm.model_stand_ins:install
+"""
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,7 +41,7 @@ def environment(tmp_path_factory):
     record = site / "stand_ins-0.dist-info"
     record.mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 0\n")
-    (record / "entry_points.txt").write_text("[vllm.platform_plugins]\nx = tests.integrations.vllm.stand_ins:install\n")
+    (record / "entry_points.txt").write_text(ENTRY_POINTS)
     paths = [str(site), str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"PYTHONPATH": os.pathsep.join(paths), "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
     with pytest.MonkeyPatch.context() as patch:
@@ -44,4 +53,9 @@ def environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    return functools.cache(lambda model_type: Checkpoint(model_type, tmp_path_factory.mktemp(model_type)))
+    @functools.cache
+    def make(model_type):
+        folder = tmp_path_factory.mktemp(model_type)
+        return CHECKPOINTS[model_type](folder) if model_type in CHECKPOINTS else Checkpoint(model_type, folder)
+
+    return make

@@ -12,7 +12,13 @@ def load_under_any_mask(self, pointers, mask, *args, load=InterpreterBuilder.cre
     return load(self, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *args)
 
 
+def store_under_any_mask(self, pointers, values, mask, *args, store=InterpreterBuilder.create_masked_store):
+    """The same goes for the kernel that saves the states of linear attention."""
+    return store(self, pointers, values, TensorHandle(mask.data.astype(bool), mask.dtype), *args)
+
+
 InterpreterBuilder.create_masked_load = load_under_any_mask
+InterpreterBuilder.create_masked_store = store_under_any_mask
 
 
 class Platform(CpuPlatform):

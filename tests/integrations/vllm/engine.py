@@ -1,5 +1,6 @@
 """The side of a test that runs beside vLLM. Importing it loads no plugin."""
 
+import functools
 import logging
 import os
 import pkgutil
@@ -17,6 +18,8 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 
 import sieveops as so
+from sieveops._dispatch.hardware import KNOWN_HARDWARE
+from sieveops._ops.explain import explain_on
 from tests.integrations.vllm.settings import SETTINGS
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -42,6 +45,17 @@ def describe_picking(op, call, backend):
     return SimpleNamespace(rows=len(call.q), max_length=call.batch.max_length, format=call.cache.format)
 
 
+def watch_hopper():
+    """Lists the backend that an H100 would give each call on vLLM's caches, and the formats of those."""
+    for name in ("store", "pool", "indexer_topk", "sparse_attention"):
+        watch(f"sieveops:{name}", "on_hopper", functools.partial(describe_on_hopper, getattr(so, name)))
+
+
+def describe_on_hopper(op, *args, **kwargs):
+    formats = (each.format for each in (*args, *kwargs.values()) if isinstance(each, so.PagedCache))
+    return op.__name__, *formats, explain_on(KNOWN_HARDWARE["sm90"], op, args, kwargs).backend
+
+
 def take_seen(worker):
     seen = defaultdict(list, SEEN, model=type(worker.get_model()).__module__)
     SEEN.clear()
@@ -63,7 +77,7 @@ def pose_as_sm80():
     device.compile = lambda launch: (SEEN["kernels"].append("sm80"), compile_to_ptx(launch, "sm80"))[1]
 
 
-def generate(path, rounds, num_tokens, *, variables=(), sm80=False, **settings):
+def generate(path, rounds, num_tokens, *, variables=(), sm80=False, hopper=False, **settings):
     """Runs each list of prompts to its end. Returns the completions, and what was seen in and after start-up."""
     os.environ.update(variables)
     if sm80:
@@ -82,6 +96,8 @@ def generate(path, rounds, num_tokens, *, variables=(), sm80=False, **settings):
     llm = LLM(path, **SETTINGS | settings)
     try:
         start_up = llm.collective_rpc(take_seen)[0]
+        if hopper:
+            watch_hopper()
         sampling = SamplingParams(max_tokens=num_tokens, temperature=0, logprobs=8, detokenize=False)
         outputs = []
         for prompts in rounds:
@@ -101,6 +117,18 @@ def generate(path, rounds, num_tokens, *, variables=(), sm80=False, **settings):
     return SimpleNamespace(completions=completions, start_up=start_up, serving=serving)
 
 
+def warm_up(path, *, variables=(), **settings):
+    """Makes the calls that a GPU's start-up makes for a model with pools, and returns the indexer's."""
+    from sieveops.integrations.vllm._pooled import caches, start_up
+
+    os.environ.update(variables)
+    llm = LLM(path, **SETTINGS | settings)
+    watch("sieveops._ops.indexer_topk:_IndexerTopk.__call__", "picking", describe_picking)
+    with torch.inference_mode():
+        start_up.warm_up(caches.served_layers(llm.llm_engine.vllm_config))
+    return SEEN["picking"]
+
+
 def configure(path, *, variables=(), **settings):
     """What vLLM makes of these arguments, before it starts a worker."""
     os.environ.update(variables)
@@ -108,7 +136,11 @@ def configure(path, *, variables=(), **settings):
         settings["kv_transfer_config"] = vllm.config.KVTransferConfig(**settings["kv_transfer_config"])
     config = EngineArgs(path, **SETTINGS | settings).create_engine_config()
     backend = config.attention_config.backend
-    return SimpleNamespace(backend=backend and backend.name, cache_dtype=config.cache_config.cache_dtype)
+    return SimpleNamespace(
+        backend=backend and backend.name,
+        cache_dtype=config.cache_config.cache_dtype,
+        additional=config.additional_config,
+    )
 
 
 def load_plugins_in_release(version):

@@ -10,7 +10,7 @@ ENGINE = "tests.integrations.vllm.engine"
 
 
 def in_new_process(name, *args, **kwargs):
-    """Calls a function of `engine`."""
+    """Calls a function of `engine`, or `module:function`."""
     multiprocessing.set_forkserver_preload([ENGINE])
     # An import may initialise CUDA, which does not survive a fork.
     context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
@@ -19,4 +19,4 @@ def in_new_process(name, *args, **kwargs):
 
 
 def call(name, args, kwargs):
-    return pkgutil.resolve_name(f"{ENGINE}:{name}")(*args, **kwargs)
+    return pkgutil.resolve_name(name if ":" in name else f"{ENGINE}:{name}")(*args, **kwargs)

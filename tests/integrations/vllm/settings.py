@@ -27,3 +27,16 @@ GENERIC_CLASS = {
     "GlmMoeDsaForCausalLM": "vllm.model_executor.models.deepseek_v2:GlmMoeDsaForCausalLM",
     "DeepseekV32MTPModel": "vllm.model_executor.models.deepseek_mtp:DeepSeekMTP",
 }
+# On a CPU, vLLM would choose classes with other attention layers.
+V4_CLASS = {
+    "DeepseekV4ForCausalLM": "vllm.models.deepseek_v4.nvidia.model:DeepseekV4ForCausalLM",
+    "DeepseekV4ForConditionalGeneration": "vllm.models.deepseek_v4.common.vl_model:DeepseekV4ForConditionalGeneration",
+    "DeepSeekV4MTPModel": "vllm.models.deepseek_v4.nvidia.mtp:DeepSeekV4MTP",
+}
+
+
+def settings_for(model_type, variables=(), **settings):
+    """For DeepSeek V4, V4.1 and GLM5Next."""
+    own = {"model_class_overrides": V4_CLASS} if model_type == "deepseek_v4" else {"language_model_only": True}
+    variables = {"STAND_INS_FOR": model_type, **dict(variables)}
+    return {"variables": variables, "kv_cache_memory_bytes": 192 << 20, **own, **settings}

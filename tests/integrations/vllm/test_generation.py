@@ -1,31 +1,14 @@
 """The real engine on our ops, against Hugging Face's models."""
 
-import functools
-import random
-
 import pytest
 import torch
 
 from tests.integrations.vllm.checkpoints import K
+from tests.integrations.vllm.generation import DRAW, MTP, NGRAM, NUM_TOKENS, ROUNDS, check_run, two_ranks
 from tests.integrations.vllm.isolated import in_new_process
 from tests.integrations.vllm.settings import CUDA_CLASS, GENERIC_CLASS, ON_GPU, SETTINGS, UNQUANTISED
 
 V32, GLM = "deepseek_v32", "glm_moe_dsa"
-DRAW = functools.partial(random.Random(0).choices, range(256))
-LONG = DRAW(k=5 * K + 50)
-# The short request decodes while the others are prefilled in chunks. The last finds most of its prompt cached.
-ROUNDS = [[DRAW(k=5), LONG, DRAW(k=2 * K + 9)], [LONG[: 5 * K] + DRAW(k=20)]]
-NUM_TOKENS = 24 if ON_GPU else 6
-
-# Random weights draft badly, so drafts are accepted by decree. Every row of a verify step then yields a token.
-MTP = {
-    "method": "mtp",
-    "num_speculative_tokens": 2,
-    "rejection_sample_method": "synthetic",
-    "synthetic_acceptance_rates": [1.0, 0.5],
-}
-NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
 @pytest.fixture
@@ -38,55 +21,10 @@ def run(checkpoint):
             settings["model_class_overrides"] = model_class
         result = in_new_process("generate", model.path, ROUNDS, NUM_TOKENS, **settings)
         assert model_class["DeepseekV32ForCausalLM"].startswith(result.serving["model"])
-        exact = settings.get("dtype") == "float32"
-        check_logprobs(model, result.completions, exact)
-        check_scheduling(result)
-        if speculation := settings.get("speculative_config"):
-            assert any(3 in step for step in result.serving["steps"]), "no step verified a draft"
-            if exact and speculation is MTP:
-                check_drafts(model, result.completions)
-        (line,) = result.start_up["log"]
-        print(line)
-        assert "serves vLLM: transform" in line
-        if ON_GPU:
-            assert len(result.serving["replays"]) > len(result.serving["full_replays"]) > 0
-            assert result.start_up["kernels"] and result.serving["kernels"] == []
+        check_run(model, result, settings.get("dtype") == "float32", settings.get("speculative_config"))
         return result
 
     return run_and_check
-
-
-def errors(model, completion, dense):
-    expected = model.logprobs(completion.prompt + completion.tokens[:-1], dense=dense)[len(completion.prompt) - 1 :]
-    pairs = zip(expected, completion.logprobs, strict=True)
-    return torch.tensor([abs(row[token] - value) for row, top in pairs for token, value in top.items()])
-
-
-def check_logprobs(model, completions, exact):
-    for completion in completions:
-        error, control = errors(model, completion, False), errors(model, completion, True)
-        print(f"{len(completion.prompt)}: mean {error.mean():.1e}, max {error.max():.1e}; dense {control.mean():.1e}")
-        assert len(completion.tokens) == NUM_TOKENS
-        if exact:
-            assert error.max() < 1e-4
-        if len(completion.prompt) > K:
-            # Rounding changes a few of the picks that lie at the cut.
-            assert control.mean() > max(2 * error.mean(), 0.05)
-        else:
-            assert error.mean() < 0.05
-
-
-def check_drafts(model, completions):
-    """A request's second token is its first draft, which is always accepted."""
-    for completion in completions:
-        assert model.first_draft_logprobs(completion.prompt + completion.tokens[:1]).argmax() == completion.tokens[1]
-
-
-def check_scheduling(result):
-    steps = [[rows for rows in step if rows] for step in result.serving["steps"]]
-    assert any(min(step) <= 3 and max(step) > K for step in steps), "no step mixed decode with a chunk of prefill"
-    assert max(map(sum, steps)) < len(LONG)
-    assert result.completions[-1].cached >= 4 * K
 
 
 def test_v32_unquantised(run):

@@ -9,6 +9,7 @@ import transformers
 
 from sieveops.integrations._engines import NotServedError
 from tests.integrations.vllm.isolated import in_new_process
+from tests.integrations.vllm.settings import settings_for
 
 UNSERVED = {
     "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
@@ -23,6 +24,20 @@ UNSERVED = {
     "VLLM_BATCH_INVARIANT": {"variables": {"VLLM_BATCH_INVARIANT": "1"}},
     "VLLM_MLA_DISABLE": {"variables": {"VLLM_MLA_DISABLE": "1"}},
 }
+UNSERVED_WITH_POOLS = {
+    "--kv-cache-dtype nvfp4_ds_mla with DeepSeek V4": ("deepseek_v4", {"kv_cache_dtype": "nvfp4_ds_mla"}),
+    "--kv-cache-dtype-skip-layers": ("deepseek_v4", {"kv_cache_dtype_skip_layers": ["0"]}),
+    "a --block-size that is no multiple of 256": ("deepseek_v4", {"block_size": 64}),
+    "--disable-hybrid-kv-cache-manager": ("deepseek_v4", {"disable_hybrid_kv_cache_manager": True}),
+    "decode context parallelism": ("deepseek_v4", {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}),
+    "torch.compile of the whole model": ("deepseek_v4", {"compilation_config": {"mode": 1}}),
+    "the attention backend FLASHMLA_SPARSE_DSV4": ("deepseek_v4", {"attention_backend": "FLASHMLA_SPARSE_DSV4"}),
+    "the architecture DeepseekV4ForConditionalGeneration": ("deepseek_v4", {"hf_overrides": {"vision_n_layers": 1}}),
+    "pipeline parallelism with DeepSeek V4.1": ("deepseek_v41", {"pipeline_parallel_size": 2}),
+    "the decode_backend": ("deepseek_v41", {"additional_config": {"decode_backend": "latency_specialized"}}),
+    "indexer_kv_dtype mxfp4 with GLM5Next": ("glm5_next", {"attention_config": {"indexer_kv_dtype": "mxfp4"}}),
+    "layers that share picks": ("glm5_next", {"hf_overrides": {"text_config": {"indexer_types": ["shared"] * 3}}}),
+}
 
 
 @pytest.fixture
@@ -34,6 +49,25 @@ def path(checkpoint):
 def test_a_feature(path, feature):
     with pytest.raises(NotServedError, match=f"does not serve {feature}.* Unset SIEVEOPS_VLLM"):
         in_new_process("configure", path, **UNSERVED[feature])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", UNSERVED_WITH_POOLS)
+def test_a_feature_of_a_model_with_pools(checkpoint, feature):
+    model_type, settings = UNSERVED_WITH_POOLS[feature]
+    with pytest.raises(NotServedError, match=f"does not serve {feature}.* Unset SIEVEOPS_VLLM"):
+        in_new_process("configure", checkpoint(model_type).path, **settings_for(model_type, **settings))
+
+
+def test_a_model_class_with_other_attention_layers(checkpoint):
+    own = {"DeepseekV4ForCausalLM": "vllm.models.deepseek_v4.cpu.model:DeepseekV4ForCausalLM"}
+    with pytest.raises(NotServedError, match="an attention layer of its own, DeepseekV4CPUAttention"):
+        in_new_process("generate", checkpoint("deepseek_v4").path, [], 1, model_class_overrides=own)
+
+
+def test_glm5nexts_own_decode_kernels_are_turned_off(checkpoint):
+    config = in_new_process("configure", checkpoint("glm5_next").path, **settings_for("glm5_next"))
+    assert config.additional == {"decode_backend": "stock"}
 
 
 def test_another_architecture(tmp_path):
