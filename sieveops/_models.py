@@ -47,7 +47,7 @@ MODELS = {
 # Every name that `--model` knows.
 PUBLISHED = {
     **MODELS,
-    "a.x-k2": Model(32, 128, 32, 16, 2048, 2048, "bf16", index_pairs="halves"),
+    **dict.fromkeys(("a.x-k2", "axk2"), Model(32, 128, 32, 16, 2048, 2048, "bf16", index_pairs="halves")),
     "deepseek-v4.1": replace(MODELS["deepseek-v4-flash"], index_heads=32, pool_size=2, top_blocks=2048),
     "dots3-note": replace(MODELS["deepseek-v3.2"], index_pairs="first"),
     **dict.fromkeys(("glm-5.1", "glm-5.2", "glm-5.3", "mistral-large-4"), MODELS["glm-5"]),

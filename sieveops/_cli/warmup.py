@@ -95,8 +95,9 @@ class _Layer:
             steps = StepCalls(self._model, self._dtype, self._device)
             yield from steps.of_attention(self._cache, self._extra_cache)
             yield from steps.of_indexer(self._index_cache)
-        if rows == 1 and (self._model.pool_size > 1 or self._model.window):
-            yield from self._pooling(rows)
+            if self._model.pool_size > 1 or self._model.window:
+                yield from steps.of_pools(self._extra_cache, self._index_cache)
+                yield from self._pooling(rows)
         yield from self._prefilling(rows, context)
         causal = so.Batch.causal(self._ints(requests), table, cu_seqlens_q=bounds)
         for batch in (causal, so.Batch(self._ints(rows), table, cu_seqlens_q=bounds)):
@@ -185,5 +186,8 @@ class _Layer:
         yield attend(q, batch=batch)
         yield attend(q[..., : model.latent_dim], batch=batch, q_rope=q[..., model.latent_dim :])
         yield attend(q, batch=batch, counts=self._ints(rows), return_lse=True)
+        if model.window:  # some layers have only the window, and some attend to all of their entries
+            yield attend(q, batch=batch, extra_cache=None, extra_indices=None, extra_batch=None)
+            yield attend(q, batch=batch, extra_indices=None)
         outs = self._floats(2, rows, heads, model.value_dim)
         yield partial(so.merge_partials, outs, self._floats(2, rows, heads, dtype=torch.float32))

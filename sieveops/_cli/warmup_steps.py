@@ -58,3 +58,24 @@ class StepCalls:
             yield partial(so.store, cache, key, self._ints, norm=norm, **steps)
             if dtype.itemsize == 1:
                 yield partial(so.quantize_query, key[None], weight[None, :1], dtype=dtype, fp4=fp4, **steps)
+
+    def of_pools(self, entries: so.PagedCache, index_cache: so.PagedCache) -> Iterator[partial[Any]]:
+        """An engine keeps each token's values and gates in fp32 until its pool is finished, and pools them in fp32."""
+        model, pooled = self._model, partial(self._zeros, 1, dtype=torch.float32)
+
+        def recent(width: int) -> so.PagedCache:
+            return so.PagedCache("fp32", pooled(1, width))
+
+        if model.window:
+            for width in (4 * model.index_dim, 2 * model.dim, 4 * model.dim):
+                yield partial(so.store, recent(width), pooled(width), self._ints)
+            for cache, dtype in product((entries, index_cache), self._dtypes):
+                if model.rope_dim <= cache.dim:
+                    norm, rotary = so.Norm(self._zeros(cache.dim)), self._rotary(dtype)
+                    yield partial(so.store, cache, pooled(cache.dim), self._ints, norm=norm, rotary=rotary)
+            return
+        key, hadamard = self._zeros(1, model.index_dim), model.index_dim.bit_count() == 1
+        for weight in (self._zeros(model.index_dim, dtype=dtype) for dtype in self._dtypes):
+            norm = so.Norm(weight, weight, center=True)
+            yield partial(so.store, recent(2 * model.index_dim), key, self._ints, rope=key, norm=norm)
+        yield partial(so.store, index_cache, pooled(model.index_dim), self._ints, hadamard=hadamard)

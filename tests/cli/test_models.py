@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from sieveops._cli.models import find_model
 from sieveops._models import MODELS, PUBLISHED
@@ -143,6 +144,17 @@ def test_explain_asks_about_the_models_own_calls(cli, asked, name):
 def test_warmup_makes_a_relatives_own_calls(cli, asked, name):
     assert "calls on spy" in cli(f"warmup --model {name} --tp 8 --device cpu")
     assert_are_the_models(asked, PUBLISHED[name], "top_blocks")
+
+
+@pytest.mark.slow
+def test_warmup_makes_the_calls_of_each_kind_of_layer_with_pools(cli, asked):
+    cli("warmup --model deepseek-v4-flash --tp 8 --device cpu")
+    attention = {each.features & {"extra_cache", "no_indices"} for each in asked if "sink" in each.features}
+    assert sorted(map(len, attention)) == [0, 1, 2]
+    cli("warmup --model glm5next --tp 8 --device cpu")
+    stores = {(each.format, each.dim, "norm" in each.features) for each in asked if each.dtype == torch.float32}
+    assert stores >= {("fp32", 2048, False), ("fp8_ds_v4", 512, True), ("fp8_index", 128, False)}
+    assert any((each.format, each.dim) == ("fp32", 256) and "norm" in each.features for each in asked)
 
 
 def test_v41s_own_window_format_brings_that_of_its_compressed_rows(cli, asked):
