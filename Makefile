@@ -13,7 +13,8 @@ DEV := $(VENV)/.dev-installed
 # Packages are installed without bytecode, so every process would otherwise compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 endif
-PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile
+# Ordered by their number of tests, the slowest files would start last.
+PYTEST := OMP_NUM_THREADS=1 "$(RUN)" -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 CLANG_FORMAT := "$(RUN)" -c 'import clang_format; clang_format.clang_format()'
 CUDA_SOURCES = $(shell find sieveops tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 

@@ -35,7 +35,7 @@ class Gpu:
     @contextmanager
     def allocations(self):
         self._storages = {start: each for start, each in self._storages.items() if not each[0].expired()}
-        yield [(start, size) for start, (_, size) in self._storages.items() if size]
+        yield [(start, size) for start, (_, size) in self._storages.items() if start and size]
         self._about_to_be_used.clear()
 
 
@@ -51,7 +51,7 @@ def simulated_h100(sms=132, seed=0):
         so.reload_env()
 
     def raw_empty(size, stride, dtype):
-        return torch.empty_strided(size, stride, dtype=dtype)
+        return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
 
     so.dispatch.backends()
     allocators = [

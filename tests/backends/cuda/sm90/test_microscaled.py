@@ -95,14 +95,16 @@ def backend_of(capsys):
 
 
 # A.X K2's rows are 160 wide, and the attention kernels' are 512 or 576.
-@pytest.mark.parametrize("model", {model: name for name, model in PUBLISHED.items() if name != "a.x-k2"}.values())
+@pytest.mark.parametrize("model", {model: name for name, model in PUBLISHED.items()}.values())
 def test_hopper_runs_every_models_decode_and_prefill(backend_of, model):
     calls = [("indexer_topk",), ("sparse_attention",), ("sparse_attention", "--tp", "8")]
     if model == "deepseek-v4.1":
         calls += [(*call, "--format", "fp8_ds_v41") for call in calls[1:]]
     calls += [(op, "--format", "fp4_index") for op in ("indexer_logits", "indexer_topk")]
     for (op, *flags), rows in product(calls, ("1", "4096")):
-        assert backend_of(op, model, "--rows", rows, *flags) == "cuda_sm90", (op, flags, rows)
+        is_too_narrow = op == "sparse_attention" and model == "axk2"  # its rows are 160 wide
+        expected = "triton" if is_too_narrow else "cuda_sm90"
+        assert backend_of(op, model, "--rows", rows, *flags) == expected, (op, flags, rows)
 
 
 @pytest.mark.parametrize(("op", "format"), [("indexer_logits", "fp4_index"), ("sparse_attention", "fp8_ds_v41")])
