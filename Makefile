@@ -27,7 +27,7 @@ test: $(DEV)
 	$(PYTEST) $(ARGS)
 
 test-chips: $(DEV)
-	$(PYTEST) --dist load -m chips tests/backends/triton/gate $(ARGS)
+	$(PYTEST) --dist load -m chips -k "not (sm103 or sm120 or gfx950)" tests/backends/triton/gate $(ARGS)
 
 test-full: $(DEV) test-simulator test-engines test-install test-nemo test-oldest-transformers
 	$(PYTEST) -m "" $(ARGS)

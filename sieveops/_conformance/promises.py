@@ -264,13 +264,13 @@ def add_promises(
     add_serving_promises(cases, serving)
 
 
-def add_serving_promises(cases: Cases, serving: dict[str, Builder]) -> None:
-    """Those of `add_promises` that take calls as an engine makes them."""
+def add_serving_promises(cases: Cases, serving: dict[str, Builder], gpus: int = 0) -> None:
+    """Those of `add_promises` that take calls as an engine makes them. `gpus` is for those that need none."""
     for variant, builder in serving.items():
         suffix, size = (f"/{variant}", FULL) if variant else ("", QUICK)
         for style in ("padded", "misaligned", "transposed"):
-            cases.add(f"layout/{style}/serving{suffix}", size, _layout, builder=builder, style=style)
-        cases.add(f"promise/repeatable{suffix}", QUICK, _repeatable, builder=builder)
+            cases.add(f"layout/{style}/serving{suffix}", size, _layout, gpus, builder=builder, style=style)
+        cases.add(f"promise/repeatable{suffix}", QUICK, _repeatable, gpus, builder=builder)
         cases.add(f"promise/same_shapes_elsewhere{suffix}", QUICK, _same_shapes_elsewhere, gpus=1, builder=builder)
         cases.add(f"promise/graph{suffix}", QUICK, _graph, gpus=1, builder=builder)
         cases.add(f"promise/overlapping_graphs{suffix}", QUICK, _overlapping_graphs, gpus=1, builder=builder)

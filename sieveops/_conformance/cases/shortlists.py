@@ -180,4 +180,5 @@ def _wide_table(t: Trial) -> None:
 promises.add_serving_promises(
     cases,
     {"": promises.over(picks, promises.LENGTHS, rows=5, k=100), "misleading": partial(misleading, length=3000, k=32)},
+    gpus=1,  # in so small a workspace, PyTorch ops take thousands of steps
 )
