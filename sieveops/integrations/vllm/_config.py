@@ -58,7 +58,9 @@ def _unserved(config: VllmConfig) -> Iterator[str]:
         "KV connectors (--kv-transfer-config)": config.kv_transfer_config and config.kv_transfer_config.kv_connector,
         "KV offloading (--kv-offloading-size)": config.cache_config.kv_offloading_size is not None,
         "LoRA": config.lora_config is not None,
-        "non-causal attention": attention.use_non_causal,
+        "non-causal attention": attention.use_non_causal or not getattr(model.hf_text_config, "is_causal", True),
+        "attention_bias": getattr(model.hf_text_config, "attention_bias", False),  # vLLM would drop the biases
+        "positions with several axes (mrope_section)": model.uses_mrope,
         "llama_4_scaling": getattr(model.hf_config, "llama_4_scaling", None) is not None,
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "VLLM_MLA_DISABLE": envs.VLLM_MLA_DISABLE,

@@ -72,7 +72,9 @@ def _install_v41() -> None:
     model = "vllm.models.deepseek_v41"
     digests = "0cbc42c8e242 9438c582a602 25b4dd034a60 9c644cbe696d 3fff013e9e50 d1b342fadd3e"
     reaching_into_layers = Patch(f"{model}.nvidia.model:DeepseekV4Model", "ce5ad76e03e3")
-    VLLM.apply([*_deepseek_patches(model, V41Attention, digests), reaching_into_layers])
+    # On Hopper and the A100, vLLM would record its own backends' metadata in graphs.
+    recording = Patch(f"{model}.nvidia.model:records_decode_metadata", "b1cf89b1b197", lambda _: lambda _: False)
+    VLLM.apply([*_deepseek_patches(model, V41Attention, digests), reaching_into_layers, recording])
 
 
 def _deepseek_patches(model: str, layer: type, digests: str) -> list[Patch]:

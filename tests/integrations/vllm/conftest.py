@@ -9,6 +9,7 @@ import pytest
 
 from tests.integrations.vllm.checkpoints import Checkpoint
 from tests.integrations.vllm.pooled_checkpoints import CHECKPOINTS
+from tests.integrations.vllm.published_checkpoints import PUBLISHED
 from tests.integrations.vllm.settings import ON_GPU
 
 pytest.register_assert_rewrite("tests.integrations.vllm.generation")
@@ -54,8 +55,10 @@ def environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     @functools.cache
-    def make(model_type):
+    def make(model_type, as_published=False):
         folder = tmp_path_factory.mktemp(model_type)
+        if as_published:
+            return PUBLISHED[model_type](folder)
         return CHECKPOINTS[model_type](folder) if model_type in CHECKPOINTS else Checkpoint(model_type, folder)
 
     return make

@@ -20,7 +20,7 @@ from vllm.plugins import load_general_plugins
 import sieveops as so
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._ops.explain import explain_on
-from tests.integrations.vllm.settings import SETTINGS
+from tests.integrations.vllm.settings import IMAGE_TOKEN, SETTINGS
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 # It would import all of vLLM again to look at the model's class.
@@ -77,7 +77,12 @@ def pose_as_sm80():
     device.compile = lambda launch: (SEEN["kernels"].append("sm80"), compile_to_ptx(launch, "sm80"))[1]
 
 
-def generate(path, rounds, num_tokens, *, variables=(), sm80=False, hopper=False, **settings):
+def request_for(tokens, image):
+    has_image = image is not None and IMAGE_TOKEN in tokens
+    return {"prompt_token_ids": tokens} | ({"multi_modal_data": {"image": image}} if has_image else {})
+
+
+def generate(path, rounds, num_tokens, *, variables=(), sm80=False, hopper=False, image=None, **settings):
     """Runs each list of prompts to its end. Returns the completions, and what was seen in and after start-up."""
     os.environ.update(variables)
     if sm80:
@@ -101,7 +106,7 @@ def generate(path, rounds, num_tokens, *, variables=(), sm80=False, hopper=False
         sampling = SamplingParams(max_tokens=num_tokens, temperature=0, logprobs=8, detokenize=False)
         outputs = []
         for prompts in rounds:
-            outputs += llm.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
+            outputs += llm.generate([request_for(each, image) for each in prompts], sampling, use_tqdm=False)
         serving = llm.collective_rpc(take_seen)[0]
     finally:
         llm.llm_engine.engine_core.shutdown()

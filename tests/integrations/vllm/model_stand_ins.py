@@ -8,10 +8,13 @@ import itertools
 import os
 import sys
 from importlib import import_module, reload
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from torch.nn.functional import linear, rms_norm
+
+from tests.integrations.vllm.settings import IMAGE_TOKEN
 
 IMAGE_PROCESSORS = {
     "glm4v": ["image_processing", "video_processing"],
@@ -21,6 +24,7 @@ IMAGE_PROCESSORS = {
 
 @functools.cache
 def install():
+    for_fp8_weights()
     if model_type := os.environ.get("STAND_INS_FOR"):
         {"deepseek_v4": for_v4, "deepseek_v41": for_v41, "glm5_next": for_glm5next}[model_type]()
         if not torch.cuda.is_available():
@@ -32,6 +36,24 @@ def replace(module, **names):
     for name, value in names.items():
         assert hasattr(import_module(module), name), name
         setattr(import_module(module), name, value)
+
+
+def for_fp8_weights():
+    """They stay in fp8, as they do for vLLM's kernels, but no input is rounded."""
+    from vllm.model_executor.kernels.linear.mxfp8.emulation import EmulationMxfp8LinearKernel
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    def multiply(layer, x, bias):
+        scales = layer.weight_scale_inv.float().repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return linear(x, (layer.weight.float() * scales[: len(layer.weight)]).to(x.dtype), bias)
+
+    kernel = mock.Mock(apply_weights=multiply, input_quant_key=lambda: None)
+    replace("vllm.model_executor.layers.quantization.fp8", init_fp8_linear_kernel=lambda **_: kernel)
+    Fp8Config.get_supported_act_dtypes = lambda _: [torch.bfloat16, torch.float32]
+    replace(
+        "vllm.model_executor.layers.quantization.modelopt",
+        init_mxfp8_linear_kernel=lambda weight_shape, **_: EmulationMxfp8LinearKernel(mock.Mock()),
+    )
 
 
 def for_v4():
@@ -66,21 +88,30 @@ def for_v41():
         mhc_post_tilelang=mix_out,
         hc_collapse_triton=collapse,
         # These would import CuTe DSL on a GPU.
-        **dict.fromkeys(("use_ampere_mhc", "supports_ampere_mhc_overlap", "records_decode_metadata"), lambda *_: False),
+        **dict.fromkeys(("use_ampere_mhc", "supports_ampere_mhc_overlap"), lambda *_: False),
         **dict.fromkeys(("is_ampere", "is_hopper"), lambda: False),
     )
+    replace("vllm.models.deepseek_v41.common.mm_preprocess", IMAGE_SENTINEL_BASE_ID=IMAGE_TOKEN)
+    engram = import_module("vllm.models.deepseek_v41.common.engram").Engram
+    # Its rows are bf16 even in an fp32 model.
+    engram.embed = lambda self, ids, embed=engram.embed: embed(self, ids).to(self.wkv.params_dtype)
+    if not torch.cuda.is_available():
+        torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=1)
+        torch.accelerator.current_device_index = lambda: 0
 
 
 def for_deepseek(model_type):
     replace("vllm.models.deepseek_v4.nvidia.model", FusedMoEFactory=SharedExpertAlone)
     if not torch.cuda.is_available():
+        as_on_gpus = import_module("vllm.models.deepseek_v41").DeepseekV4FP8Config
+        replace("vllm.models.deepseek_v4", DeepseekV4FP8Config=as_on_gpus)
         replace(f"vllm.models.{model_type}.nvidia.flashmla", compute_fp8_einsum_recipe=lambda *_: (None, None))
         projection = import_module("vllm.models.deepseek_v4.compressor").DeepseekV4CompressorKVScoreLinear
         projection.forward = lambda self, x: linear(x.float(), self.weight.float())
 
 
 def for_glm5next():
-    for model, kinds in IMAGE_PROCESSORS.items():  # they need torchvision, and no test has an image
+    for model, kinds in IMAGE_PROCESSORS.items():  # they need torchvision, and it is given no image
         sys.modules.update({f"transformers.models.{model}.{kind}_{model}": mock.MagicMock() for kind in kinds})
     replace(
         "vllm.models.glm5next.common.model",

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.integrations.vllm.checkpoints import scramble
+from tests.integrations.vllm.settings import IMAGE_TOKEN
 
 K = 32  # pools
 SHAPES = {
@@ -118,9 +119,10 @@ class TransformersCheckpoint:
 class V4Checkpoint(TransformersCheckpoint):
     DRAFT: ClassVar = {"num_hidden_layers": 1}
     JOINING: ClassVar = {"e_proj": 1, "h_proj": 1}
+    CONFIG: ClassVar = V4
 
     def build(self, **changes):
-        return transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(**copy.deepcopy(V4 | changes)))
+        return transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(**copy.deepcopy(self.CONFIG | changes)))
 
     def published(self, name):
         return name.replace("hc_head.hc_", "hc_head_").replace("attn.norm.", "attn.kv_norm.")
@@ -164,6 +166,10 @@ class Glm5NextCheckpoint(TransformersCheckpoint):
 class V41Checkpoint:
     """NeMo AutoModel's model, which rounds its caches and index queries to V4.1's own formats."""
 
+    CONFIG: ClassVar = V41
+    TOWER: ClassVar = {"num_hidden_layers": 0}
+    tokenizer = None
+
     def __init__(self, folder):
         torch.manual_seed(0)
         self.path, self.model = str(folder), seed(self.build())
@@ -172,7 +178,7 @@ class V41Checkpoint:
     def build(self):
         from nemo_automodel.components.models.deepseek_v41 import model
 
-        config = model.DeepseekV41Config(copy.deepcopy(V41), {"num_hidden_layers": 0}, dtype="float32")
+        config = model.DeepseekV41Config(copy.deepcopy(self.CONFIG), self.TOWER, IMAGE_TOKEN, dtype="float32")
         plain = {
             "attn": "eager",
             "linear": "torch",
@@ -180,15 +186,19 @@ class V41Checkpoint:
             "experts": "torch",
             "dispatcher": "torch",
         }
-        built = model.DeepseekV41ForCausalLM(config, backend=model.BackendConfig(**plain)).requires_grad_(False)
-        for parameter in built.parameters():
+        built = model.DeepseekV41ForCausalLM(config, backend=model.BackendConfig(**plain), tokenizer=self.tokenizer)
+        for parameter in built.requires_grad_(False).parameters():
             parameter.normal_(*((1, 0.1) if parameter.ndim == 1 else (0, V41["initializer_range"])))
         return built
 
     def save(self, folder):
         for_images = {f"image_{name}": torch.zeros(V41["hidden_size"]) for name in ("start", "end", "newline")}
-        save_weights(self.model.state_dict_adapter.to_hf(self.model.state_dict()) | for_images, folder)
-        config = {"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"]}
+        save_weights(for_images | self.model.state_dict_adapter.to_hf(self.model.state_dict()), folder)
+        config = {
+            "model_type": "deepseek_v41",
+            "architectures": ["DeepseekV41ForCausalLM"],
+            "vision_config": self.TOWER,
+        }
         (folder / "config.json").write_text(
             json.dumps(config | {"text_config": self.model.config.text_config.to_dict()})
         )
@@ -203,7 +213,10 @@ class V41Checkpoint:
                 uses_candidates = indexer.uses_candidates and candidates and not dense
                 topk = len(tokens) if dense else indexer.topk
                 stack.enter_context(mock.patch.multiple(indexer, topk=topk, uses_candidates=uses_candidates))
-            return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+            return self.model(torch.tensor([tokens]), **self.image_inputs(tokens)).logits[0].log_softmax(-1)
+
+    def image_inputs(self, tokens):
+        return {}
 
 
 CHECKPOINTS = {"deepseek_v4": V4Checkpoint, "deepseek_v41": V41Checkpoint, "glm5_next": Glm5NextCheckpoint}

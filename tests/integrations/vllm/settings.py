@@ -3,6 +3,7 @@
 import torch
 
 ON_GPU = torch.cuda.is_available()
+IMAGE_TOKEN = 256  # the first that no prompt's text has
 NATIVE = ["rms_norm", "fused_add_rms_norm"]
 SETTINGS = {
     "skip_tokenizer_init": True,

@@ -11,6 +11,7 @@ from sieveops.integrations._engines import NotServedError
 from tests.integrations.vllm.isolated import in_new_process
 from tests.integrations.vllm.settings import settings_for
 
+ROPE_WITH_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
 UNSERVED = {
     "--kv-cache-dtype fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
     "indexer_kv_dtype mxfp4": {"attention_config": {"indexer_kv_dtype": "mxfp4"}},
@@ -21,6 +22,9 @@ UNSERVED = {
     "KV connectors": {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
     "KV offloading": {"kv_offloading_size": 1},
     "LoRA": {"enable_lora": True},
+    "attention_bias": {"hf_overrides": {"attention_bias": True}},
+    "non-causal attention": {"hf_overrides": {"is_causal": False}},
+    "positions with several axes": {"hf_overrides": {"rope_parameters": ROPE_WITH_AXES}},
     "VLLM_BATCH_INVARIANT": {"variables": {"VLLM_BATCH_INVARIANT": "1"}},
     "VLLM_MLA_DISABLE": {"variables": {"VLLM_MLA_DISABLE": "1"}},
 }
@@ -36,6 +40,7 @@ UNSERVED_WITH_POOLS = {
     "pipeline parallelism with DeepSeek V4.1": ("deepseek_v41", {"pipeline_parallel_size": 2}),
     "the decode_backend": ("deepseek_v41", {"additional_config": {"decode_backend": "latency_specialized"}}),
     "indexer_kv_dtype mxfp4 with GLM5Next": ("glm5_next", {"attention_config": {"indexer_kv_dtype": "mxfp4"}}),
+    "images and videos": ("glm5_next", {"language_model_only": False}),
     "layers that share picks": ("glm5_next", {"hf_overrides": {"text_config": {"indexer_types": ["shared"] * 3}}}),
 }
 
@@ -63,6 +68,13 @@ def test_a_model_class_with_other_attention_layers(checkpoint):
     own = {"DeepseekV4ForCausalLM": "vllm.models.deepseek_v4.cpu.model:DeepseekV4ForCausalLM"}
     with pytest.raises(NotServedError, match="an attention layer of its own, DeepseekV4CPUAttention"):
         in_new_process("generate", checkpoint("deepseek_v4").path, [], 1, model_class_overrides=own)
+
+
+@pytest.mark.slow
+def test_an_output_projection_that_is_quantised_on_loading(checkpoint):
+    settings = settings_for("deepseek_v4", quantization="fp8_per_tensor")
+    with pytest.raises(NotServedError, match="the output projection wo_a under"):
+        in_new_process("generate", checkpoint("deepseek_v4").path, [], 1, **settings)
 
 
 def test_glm5nexts_own_decode_kernels_are_turned_off(checkpoint):

@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
 
 import sieveops as so
 from sieveops.integrations.vllm._engine import VLLM
@@ -39,7 +40,6 @@ class DeepseekLayer(PooledLayer):
     indexer: Any
     rotary_emb: Any
     _run_parallel_input_projections: Any
-    _o_proj: Any
 
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:
@@ -54,6 +54,12 @@ class DeepseekLayer(PooledLayer):
         self.tokens = self.swa_cache_layer = Cache(self, f"{self.prefix}.swa_cache", format, self.head_dim, **pages)
         self.query_heads = self.n_local_heads
 
+    def dequantise_wo_a_on_loading(self) -> None:
+        """vLLM's only kernel for this grouped projection in fp8 is DeepGEMM's, which not every GPU has."""
+        method = self.wo_a.quant_method
+        if not (isinstance(method, UnquantizedLinearMethod) or DequantLinearMethod.wrap(self.wo_a)):
+            raise VLLM.refusal(f"the output projection wo_a under {type(method).__name__}, only unquantised or in fp8")
+
     def keep(self, now: Pass, positions: Tensor, *for_compressors: Any) -> None:
         """Stores what the compressors' projections make of each token."""
         raise NotImplementedError
@@ -67,10 +73,6 @@ class DeepseekLayer(PooledLayer):
 
     def forward(self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: None = None) -> Tensor:
         out, weight = self.attend(positions, hidden_states), self.wo_a.weight
-        if weight.dtype == torch.float8_e4m3fn:  # vLLM turns the result back as it quantises it for this projection
-            return self._o_proj(out, positions)
-        if weight.dtype != out.dtype:  # vLLM's first step, at start-up, comes here
-            raise VLLM.refusal(f"the output projection wo_a with weights in {weight.dtype}")
         so.transform(out, rotary=so.Rotary(self.rotary_emb.cos_sin_cache, positions, inverse=True), out=out)
         groups = self.n_local_groups
         out = multiply_by_head(out.flatten(1).unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1)).mT)

@@ -26,6 +26,7 @@ class V4Attention(DeepseekLayer, DeepseekV4FlashMLAAttention):
         self.vllm_config, self.query_norm = vllm_config, so.Norm(eps=self.eps)
         formats, self.kind = V4.formats(vllm_config), self.compress_ratio
         self.add_window(formats.tokens)
+        self.dequantise_wo_a_on_loading()
         self._compressors: list[tuple[Any, Pooler, Cache]] = []
         self.entries = None if self.compressor is None else self._add_pools(self.compressor, formats.entries)
         self.picker = None

@@ -26,6 +26,7 @@ class V41Attention(DeepseekLayer, DeepseekV4FlashMLAAttention):
             super().__init__(vllm_config, *args, **kwargs)
         self.vllm_config, formats, ratio = vllm_config, V41.formats(vllm_config), self.compress_ratio
         self.add_window(formats.tokens)
+        self.dequantise_wo_a_on_loading()
         self._pooler = None
         if self.is_kv_source:
             # Later layers find these by vLLM's names for them.

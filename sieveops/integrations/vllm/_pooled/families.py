@@ -81,9 +81,12 @@ def unserved(family: Family, config: VllmConfig) -> Iterator[str]:
         "the decode_backend latency_specialized": _extras(config).get("decode_backend") == "latency_specialized",
     }
     if family is GLM5NEXT:
-        model = config.model_config.hf_text_config
+        model, media = config.model_config.hf_text_config, config.model_config.multimodal_config
         layers = zip(model.layer_types, model.indexer_types, strict=True)
         in_use |= {
+            "images and videos (--language-model-only turns them off)": (
+                media is not None and any(map(media.get_limit_per_prompt, ("image", "video")))
+            ),
             "attention without an indexer": model.index_topk is None,
             "rotated attention": model.qk_rope_head_dim > 0,
             # vLLM would give such a layer an indexer, for which the checkpoint has no weights.
