@@ -48,6 +48,7 @@ class Combination(NamedTuple):
         rows_per_request: of a uniform `Batch`, capped at 32; 0 when ragged or unknown.
         causal: whether the `Batch` came from `Batch.causal`, without compression.
         plain_topk: the caller's promise of that name to `sparse_attention`.
+        outgrows_workspace: whether `indexer_topk`'s fp32 logits, as wide as its bound, exceed its workspace.
     """
 
     op: str
@@ -66,6 +67,7 @@ class Combination(NamedTuple):
     rows_per_request: int = 0
     causal: bool = False
     plain_topk: bool = False
+    outgrows_workspace: bool = False
 
     @property
     def format(self) -> str | None:

@@ -206,7 +206,9 @@ class _IndexerTopk(Op[IndexerTopkCall]):
         return call.q
 
     def describe(self, call: IndexerTopkCall, hardware: Hardware) -> Combination:
-        return describe_scoring(self.name, call, hardware, torch.int32, call.k)
+        logits_bytes = 4 * call.q.shape[0] * call.batch.length_limit(call.cache)
+        combination = describe_scoring(self.name, call, hardware, torch.int32, call.k)
+        return combination._replace(outgrows_workspace=logits_bytes > call.max_workspace_bytes)
 
     def allocate(self, call: IndexerTopkCall) -> None:
         allocate_picks(call, call.q)

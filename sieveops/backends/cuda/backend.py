@@ -40,7 +40,11 @@ class CudaBackend(TableBackend):
 
     def supports_combination(self, combination: Combination) -> Support:
         reasons = self.hardware_objections(combination.hardware) or self._ops[combination.op].objections(combination)
-        return Support.no(*reasons) if reasons else Support.yes(Priority.CUDA)
+        return Support.no(*reasons) if reasons else Support.yes(Priority.CUDA, self.notes(combination))
+
+    def notes(self, combination: Combination) -> tuple[str, ...]:
+        """What to change in a call that takes a slower path."""
+        return ()
 
     def hardware_objections(self, hardware: Hardware) -> list[str]:
         if hardware.name not in self.chips:

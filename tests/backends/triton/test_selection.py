@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import sieveops as so
 from sieveops._data.elements import E4M3
 from sieveops._dispatch.hardware import KNOWN_HARDWARE
 from sieveops._dispatch.interface import CacheTraits
@@ -86,9 +87,20 @@ def test_unlisted_chip_gets_a_relative_that_asks_for_no_more(name, has_e4m3, sha
         (ATTENTION, {"extra_cache": LATENT._replace(alignment=8)}, "aligned to 16 bytes, got 8"),
         (LOGITS, {"dtype": torch.float32}, "got torch.float32 and fp8_index"),
         (LOGITS, {"op": "indexer_topk", "heads": 129}, "got 129 of 128"),
+        (LOGITS, {"dtype": torch.bfloat16}, "one scale each, got torch.bfloat16 and fp8_index"),
+        (LOGITS, {"cache": INDEX._replace(format="fp4_index")}, "got torch.float8_e4m3fn and fp4_index"),
     ],
 )
-def test_triton_says_what_keeps_a_call_off_its_tiled_kernels(combination, changes, advice):
+def test_triton_says_what_keeps_a_call_off_its_fastest_path(combination, changes, advice):
     assert TritonBackend().supports_combination(combination).reasons == ()
     support = TritonBackend().supports_combination(combination._replace(**changes))
     assert support and [note.endswith(advice) for note in support.reasons] == [True]
+
+
+@pytest.mark.parametrize(("max_length", "is_noted"), [(None, True), (1024, False)])
+def test_triton_says_when_a_wide_table_cuts_the_rows_into_runs(max_length, is_noted):
+    batch = so.Batch.causal(torch.tensor([900]), torch.zeros(1, 1024, dtype=torch.int32), max_length=max_length)
+    scoring = (torch.zeros(8, 64, 128, dtype=E4M3), torch.zeros(8, 64), so.PagedCache.zeros("fp8_index", 1, 64), batch)
+    combination = so.explain(so.indexer_topk, *scoring, 512, max_workspace_bytes=1 << 20).combination
+    notes = TritonBackend().supports_combination(combination._replace(hardware=KNOWN_HARDWARE["sm80"])).reasons
+    assert ["pass a tight max_length" in note for note in notes] == [True] * is_noted

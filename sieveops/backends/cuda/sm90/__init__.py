@@ -6,6 +6,7 @@ from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm90 import attention, backward, indexer_topk, logits
 from sieveops.backends.cuda.sm90.logits import blocks
 from sieveops.backends.cuda.sm90.picks import PICK_OPS
+from sieveops.dispatch import Combination
 
 _OPS: dict[str, OpModule] = {
     **NEUTRAL_OPS,
@@ -27,6 +28,9 @@ class Sm90Backend(CudaBackend):
 
     def __init__(self) -> None:
         super().__init__(_OPS)
+
+    def notes(self, combination: Combination) -> tuple[str, ...]:
+        return logits.notes(combination) if combination.op in ("indexer_logits", "indexer_topk") else ()
 
     def implements(self, op: str) -> bool:
         return super().implements(op) and (op not in _EXPERIMENTAL_OPS or experimental.is_enabled())

@@ -1,10 +1,13 @@
 """Which calls the tiled kernels take. Selection asks, so this imports no Triton."""
 
+from collections.abc import Iterable, Iterator
+
 import torch
 
 from sieveops._data.elements import Elements
 from sieveops._data.formats import FORMATS
 from sieveops._data.layout import Layout
+from sieveops.backends.triton.lib.chips import chip_for
 from sieveops.dispatch import Combination
 
 VECTOR_ALIGNMENT = 16
@@ -49,18 +52,38 @@ def tiling_objections(dtype: torch.dtype, layout: Layout, alignment: int, dim: i
 
 
 def slow_path_notes(combination: Combination) -> tuple[str, ...]:
-    """What to change in a call that falls to a general kernel."""
-    dtype, dim, reasons = combination.dtype, combination.dim, []
+    """What to change in a call that takes a slower path."""
+    if combination.op == "sparse_attention":
+        return _in_fp32(_attention_objections(combination))
+    if combination.op in ("indexer_logits", "indexer_topk"):
+        return tuple(_indexer_notes(combination))
+    return ()
+
+
+def _in_fp32(reasons: Iterable[str]) -> tuple[str, ...]:
+    return tuple(f"slow, in fp32: the tiled kernel {reason}" for reason in dict.fromkeys(reasons))
+
+
+def _attention_objections(combination: Combination) -> Iterator[str]:
+    assert combination.dtype is not None
     for cache in filter(None, (combination.cache, combination.extra_cache)):
         layout = FORMATS[cache.format].layout(cache.dim)
-        if dtype and combination.op == "sparse_attention":
-            reasons += tiling_objections(dtype, layout, cache.alignment, dim, combination.value_dim)
-        elif dtype and combination.op in ("indexer_logits", "indexer_topk"):
-            if operand_dtype(dtype, layout, has_e4m3=True) is None:
-                reasons.append(f"needs q and keys that share a type of 8 or 16 bits, got {dtype} and {cache.format}")
-            if dim not in INDEX_DIMS or combination.heads > MAX_INDEX_HEADS:
-                widths = " or ".join(map(str, INDEX_DIMS))
-                reasons.append(
-                    f"needs up to {MAX_INDEX_HEADS} heads of width {widths}, got {combination.heads} of {dim}"
-                )
-    return tuple(f"slow, in fp32: the tiled kernel {reason}" for reason in dict.fromkeys(reasons))
+        yield from tiling_objections(combination.dtype, layout, cache.alignment, combination.dim, combination.value_dim)
+
+
+def _indexer_notes(combination: Combination) -> Iterator[str]:
+    dtype, cache, heads, dim = combination.dtype, combination.cache, combination.heads, combination.dim
+    assert dtype is not None and cache is not None
+    layout, given, reasons = FORMATS[cache.format].layout(cache.dim), f"got {dtype} and {cache.format}", []
+    operand = operand_dtype(dtype, layout, has_e4m3=True)
+    if operand is None:
+        reasons.append(f"needs q and keys that share a type of 8 or 16 bits, {given}")
+    if dim not in INDEX_DIMS or heads > MAX_INDEX_HEADS:
+        widths = " or ".join(map(str, INDEX_DIMS))
+        reasons.append(f"needs up to {MAX_INDEX_HEADS} heads of width {widths}, got {heads} of {dim}")
+    yield from _in_fp32(reasons)
+    widens_keys = operand is not None and operand.itemsize > 1 and layout.scales is not None
+    if widens_keys and not reasons and chip_for(combination.hardware.name).has_e4m3:
+        yield f"slower, in 16 bits: use q from quantize_query and keys of its type with one scale each, {given}"
+    if combination.outgrows_workspace:
+        yield "slower, in runs of rows that fit the workspace: pass a tight max_length, or more max_workspace_bytes"

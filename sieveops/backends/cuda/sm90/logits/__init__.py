@@ -45,6 +45,13 @@ def objections(combination: Combination) -> list[str]:
     return reasons
 
 
+def notes(combination: Combination) -> tuple[str, ...]:
+    cache = combination.cache
+    if cache and cache.addressing == "paged" and not shapes.holds_key_runs(cache.page_size):
+        return (f"slower in decode, as each key is looked up: use pages of 32, 64 and so on, got {cache.page_size}",)
+    return ()
+
+
 def variants() -> Iterator[KernelSpec]:
     return shapes.variants()
 

@@ -181,15 +181,19 @@ def plan(batch: Batch, cache: PagedCache, form: KeyForm, heads: int, num_rows: i
     return Plan(GENERAL, padded_heads, groups, GENERAL.shared_bytes(min(most_passes, GENERAL.passes)), INT32_MAX)
 
 
+def holds_key_runs(page_size: int) -> bool:
+    """Whether decode.cu finds a warp's keys with one entry of the table."""
+    return page_size >= _WARP_KEYS and page_size.bit_count() == 1
+
+
 def _decode_shape(form: KeyForm) -> Shape:
     return FP4_DECODE if form.is_fp4 else DECODE
 
 
 def _suits_decode(batch: Batch, cache: PagedCache) -> bool:
     is_dense = cache.dim == ROW_BYTES and cache.fields.values.stride(1) == cache.layout.values.num_bytes
-    has_key_runs = cache.page_size >= _WARP_KEYS and is_dense
     fits = batch.num_requests <= DECODE.threads and batch.lengths.numel() <= 2 * DECODE.threads
-    return batch.block_table is not None and cache.page_size.bit_count() == 1 and has_key_runs and fits
+    return batch.block_table is not None and holds_key_runs(cache.page_size) and is_dense and fits
 
 
 def _ceil_div(value: int, divisor: int) -> int:
