@@ -150,7 +150,7 @@ class _Layer:
             for clean in (False, True):
                 yield partial(so.indexer_logits, q, weights, self._index_cache, batch, clean=clean)
         positions = self._ints(rows, model.k)
-        yield partial(so.to_slots, positions, batch, self._cache)
+        yield from (partial(so.to_slots, each, batch, self._cache) for each in (positions, positions.long()))
         yield partial(localize, positions, 0, 2, 1)
         yield partial(so.merge_topk, self._ints(2, rows, model.k), self._floats(2, rows, model.k).float(), model.k)
         if model.window:

@@ -43,6 +43,8 @@ def gather(
 
 
 class _Gather(Op[GatherCall]):
+    keeps_int64 = True
+
     def check(self, call: GatherCall) -> Tensor:
         shape = check.tensor("slots", call.slots, None, check.INDICES)
         check_cache("cache", call.cache, call.slots.device)

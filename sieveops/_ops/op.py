@@ -1,6 +1,7 @@
 """The path that every op call takes: check, select, allocate, run."""
 
 from collections.abc import Callable, Sequence
+from operator import is_not
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from sieveops._dispatch.prepared import Prepared
 from sieveops._dispatch.record import Record
 from sieveops._dispatch.selection import Kernel, plans, select
 from sieveops._ops.library import LibraryOp
+from sieveops._ops.narrowing import narrowings
 from sieveops._ops.sample import Sample
 from sieveops._ops.signature import Signature
 from sieveops._torch_internals import autocast_off, current_gpu, dispatch_modes, is_autocast_on, raw_gpu_empty
@@ -27,10 +29,9 @@ DECLARED: dict[str, "Op[Any]"] = {}
 
 
 class _Plan(NamedTuple):
-    kernel: Kernel
+    kernel: Kernel  # which first converts the arguments that need it
     resolved: tuple[tuple[str, Any], ...]  # the scalars that `check` converted or gave a default, and what it dropped
     results: tuple[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype], ...]  # what `allocate` made
-    converts: bool  # whether `normalize` has work to do
     cuda_index: int | None
 
 
@@ -40,10 +41,12 @@ class Op(Generic[Call]):
     Attributes:
         parts: the ops that make up a call which no backend runs whole, or none if this call has no composite form.
         serves_indexer: whether its sample call has the indexer's heads, width and format, and not attention's.
+        keeps_int64: whether backends get its int64 indices as they are.
     """
 
     parts: Callable[[Combination], Sequence[Combination]] | None = None
     serves_indexer = False
+    keeps_int64 = False
 
     def __init__(self, record: type[Call], function: Callable[..., Any]) -> None:
         self.name, self.record, self.function = record.op, record, function
@@ -122,8 +125,6 @@ class Op(Generic[Call]):
             for name, value in plan.resolved:
                 setattr(call, name, value)
             self.allocate_as_planned(call, plan)
-            if plan.converts:
-                self.normalize(call)
             plan.kernel(call)
             return
 
@@ -142,21 +143,18 @@ class Op(Generic[Call]):
     def _plan(self, call: Call, given: Sequence[Any], checked: Sequence[Any], kernel: Kernel, main: Tensor) -> _Plan:
         """From the record's values as they were given and checked, and as they are now that it has run."""
         fields = list(zip(self._signature.names, given, checked, self._signature.values(call), strict=True))
-        changed = [(name, before, now) for name, _, before, now in fields if before is not now]
+        made = [(name, now) for name, _, before, now in fields if before is None and now is not None]
         return _Plan(
             kernel,
             resolved=tuple((name, new) for name, old, new, _ in fields if old is not new),
-            results=tuple(
-                (name, tuple(now.shape), now.stride(), now.dtype) for name, before, now in changed if before is None
-            ),
-            converts=any(before is not None for _, before, _ in changed),
+            results=tuple((name, tuple(now.shape), now.stride(), now.dtype) for name, now in made),
             cuda_index=main.device.index if main.is_cuda else None,
         )
 
     def run(self, call: Any, backend: str | None, device: torch.device, composite: str | None = None) -> Kernel | None:
         """Runs a checked call, perhaps as a part of the op named `composite`.
 
-        Returns the backend's function if that alone filled the results.
+        Returns what does the same to a call with this signature and its results allocated, if one backend can.
         """
         hardware = probe(device)
         if hardware.device_type == "cuda" and device.index != current_gpu():
@@ -170,20 +168,40 @@ class Op(Generic[Call]):
         self.allocate(call)
         empty = self.is_empty(call)
         if not empty:
-            self.normalize(call)
+            conversions = self._convert(call, kernel)
             if kernel is None:
                 self.compose(call, backend)
             else:
                 if isinstance(kernel, Prepared):
                     kernel = kernel.prepare(call)
                 kernel(call)
+                kernel = _in_turn(*conversions, kernel) if conversions else kernel
         if given is not None and staged:
             call.out = given.copy_(call.out)
         return None if empty or staged else kernel
 
+    def _convert(self, call: Call, kernel: Kernel | None) -> list[Kernel]:
+        """Brings the inputs into the promised form. Returns the steps that had work to do."""
+        steps: list[Kernel] = []
+        if isinstance(kernel, Prepared) and kernel.prepare_narrow and not self.keeps_int64:
+            steps += narrowings(call, kernel.prepare_narrow)
+        for step in steps:
+            step(call)
+        before = self._signature.values(call)
+        self.normalize(call)
+        return steps + [self.normalize] * any(map(is_not, before, self._signature.values(call)))
+
     def _run_registered(self, call: Call, backend: str | None) -> None:
         with torch.no_grad():
             self._run_eagerly(call, backend, traceable=False)
+
+
+def _in_turn(*steps: Kernel) -> Kernel:
+    def run(call: Any) -> None:
+        for step in steps:
+            step(call)
+
+    return run
 
 
 def cache_traits(cache: PagedCache, batch: Batch | None = None) -> CacheTraits:

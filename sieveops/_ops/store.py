@@ -55,6 +55,8 @@ def store(
 
 
 class _Store(Op[StoreCall]):
+    keeps_int64 = True
+
     def check(self, call: StoreCall) -> Tensor:
         count, width = check.tensor("values", call.values, "ND", check.FLOATS)
         device = call.values.device

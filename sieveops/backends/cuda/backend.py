@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
+from sieveops._dispatch.prepared import Prepared
 from sieveops.backends.cuda.codec import CODE_OF_NAME
 from sieveops.backends.cuda.jit import KernelSpec, toolchain_problem
+from sieveops.backends.cuda.portable.narrow import NARROW, prepare_narrow
 from sieveops.backends.priorities import Priority
 from sieveops.backends.table import Serves, TableBackend
 from sieveops.dispatch import Combination, Hardware, Support
@@ -35,7 +37,7 @@ class CudaBackend(TableBackend):
     chips: tuple[str, ...]
 
     def __init__(self, ops: Mapping[str, OpModule]) -> None:
-        super().__init__({op: Serves(module.run, *module.features) for op, module in ops.items()})
+        super().__init__({op: Serves(_with_narrowing(module.run), *module.features) for op, module in ops.items()})
         self._ops = ops
 
     def supports_combination(self, combination: Combination) -> Support:
@@ -54,3 +56,8 @@ class CudaBackend(TableBackend):
 
     def variants(self) -> Iterator[KernelSpec]:
         yield from dict.fromkeys(spec for module in self._ops.values() for spec in module.variants())
+        yield NARROW
+
+
+def _with_narrowing(run: Callable[[Any], None]) -> Prepared[Any]:
+    return Prepared(run.prepare if isinstance(run, Prepared) else lambda _: run, prepare_narrow)

@@ -67,7 +67,10 @@ def implementation(op: str) -> Callable[[Any, Any], None]:
 
 def prepared(find_function: Callable[[], Callable[[Any, Any], None]]) -> Prepared[Any]:
     """An op's method, which imports Triton and finds the op's function when it is first called."""
-    return Prepared(lambda call: import_module(f"{__name__}.lib.replay").prepare(find_function(), call))
+    return Prepared(
+        lambda call: import_module(f"{__name__}.lib.replay").prepare(find_function(), call),
+        lambda like: import_module(f"{__name__}.small.narrow").prepare_narrow(like),
+    )
 
 
 def triton_problem(hardware: Hardware) -> str | None:

@@ -72,7 +72,7 @@ for rows in (3, 15):
     so.sparse_attention(normal(rows, 8, 512), cache, picks[:, :128], 0.1, batch=batch, **extra)
     q, weights = so.quantize_query(normal(rows, 64, 128), normal(rows, 64))
     so.indexer_topk(q, weights, keys, batch, 512)
-    so.window_indices(lengths, 128)
+    so.window_indices(lengths.long(), 128)
     for each in (keys, cache):
         so.store(each, normal(rows, each.dim), torch.arange(rows, device="cuda"))
 starts, ends = ints(*range(15)), ints(*range(900, 915))

@@ -1,9 +1,13 @@
 """Kernels that use no matrix or copy engine, and so compile for Hopper and Blackwell alike."""
 
-from sieveops.backends.cuda.backend import OpModule
+from typing import TYPE_CHECKING
+
 from sieveops.backends.cuda.portable import indices, merge, picks, pools, quantize_query, shift, storage, transform
 
-PORTABLE_OPS: dict[str, OpModule] = {
+if TYPE_CHECKING:  # that module imports `narrow` from here
+    from sieveops.backends.cuda.backend import OpModule
+
+PORTABLE_OPS: "dict[str, OpModule]" = {
     "store": storage.STORE,
     "gather": storage.GATHER,
     "quantize_query": quantize_query.QUANTIZE_QUERY,

@@ -9,10 +9,9 @@ from sieveops._ops.shard_lengths import ShardLengthsCall
 from sieveops.backends.cuda.batch_view import BATCH_VIEW, batch_view
 from sieveops.backends.cuda.launch import load
 from sieveops.backends.cuda.params import I32, I64, POINTER, U32, Struct, Values
-from sieveops.backends.cuda.portable.kernel import PortableOp, launch_threads, portable_spec
+from sieveops.backends.cuda.portable.kernel import PortableOp, launch_threads, portable_spec, tile_threads
 from sieveops.dispatch import LocalizeCall, ToSlotsCall, WindowIndicesCall
 
-_TILE_COLUMNS = 128  # as in row_tiles.cuh
 _LOCALIZE_THREADS = 512
 _SHARD_VIEW = Struct("ShardView", round=U32, first=U32, interleave=U32)
 
@@ -35,10 +34,6 @@ _SHARD_CANDIDATES = portable_spec(
     "shard_candidates",
     Struct("Params", batch=BATCH_VIEW, positions=POINTER, score_bits=POINTER, out=POINTER, k=I32, shard=_SHARD_VIEW),
 )
-
-
-def _tile_threads(rows: int, width: int) -> int:
-    return rows * -(-width // _TILE_COLUMNS) * 32
 
 
 def _shard_view(call: LocalizeCall | ShardLengthsCall | ShardCandidatesCall) -> Values:
@@ -65,7 +60,7 @@ def _to_slots(call: ToSlotsCall) -> None:
         out_stride=out.stride(0),
         width=width,
     )
-    launch_threads(_TO_SLOTS, out, _tile_threads(rows, width), params)
+    launch_threads(_TO_SLOTS, out, tile_threads(rows, width), params)
 
 
 def _window_indices(call: WindowIndicesCall) -> None:
@@ -74,7 +69,7 @@ def _window_indices(call: WindowIndicesCall) -> None:
     params = _WINDOW_INDICES.params.fill(
         lengths=call.lengths.data_ptr(), out=out.data_ptr(), out_stride=out.stride(0), num_rows=rows, window=window
     )
-    launch_threads(_WINDOW_INDICES, out, _tile_threads(rows, window), params)
+    launch_threads(_WINDOW_INDICES, out, tile_threads(rows, window), params)
 
 
 def _localize(call: LocalizeCall) -> None:
@@ -96,7 +91,7 @@ def _shard_lengths(call: ShardLengthsCall) -> None:
     params = _SHARD_LENGTHS.params.fill(
         batch=batch_view(call.batch, _boundless_cache(), rows), out=call.out.data_ptr(), shard=_shard_view(call)
     )
-    launch_threads(_SHARD_LENGTHS, call.out, _tile_threads(rows, 1), params)
+    launch_threads(_SHARD_LENGTHS, call.out, tile_threads(rows, 1), params)
 
 
 def _shard_candidates(call: ShardCandidatesCall) -> None:
@@ -109,7 +104,7 @@ def _shard_candidates(call: ShardCandidatesCall) -> None:
         k=k,
         shard=_shard_view(call),
     )
-    launch_threads(_SHARD_CANDIDATES, call.out, _tile_threads(rows, k), params)
+    launch_threads(_SHARD_CANDIDATES, call.out, tile_threads(rows, k), params)
 
 
 TO_SLOTS = PortableOp(_to_slots, (_TO_SLOTS,))

@@ -3,7 +3,7 @@
 #include "include/common.cuh"
 
 constexpr int PER_LANE = 4;
-constexpr int TILE_COLUMNS = 32 * PER_LANE;  // as in indices.py
+constexpr int TILE_COLUMNS = 32 * PER_LANE;  // as in kernel.py
 
 struct RowTile {
   i64 row;  // the same in a whole warp; it may lie past the last row
