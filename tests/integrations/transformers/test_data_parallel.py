@@ -1,4 +1,4 @@
-"""Fine-tuning under DistributedDataParallel, on two gloo ranks over loopback."""
+"""Fine-tuning under DistributedDataParallel and FSDP, on two gloo ranks over loopback."""
 
 import copy
 import multiprocessing
@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from sieveops.integrations.transformers import enable, indexer_loss
@@ -76,6 +78,24 @@ def with_indexers(family):
     check_steps(checkpointed(text_model(family, indexer_loss=1)))
 
 
+def sharded(family, checkpoints, by_projection=False):
+    model = text_model(family, indexer_loss=1)
+    alone, mesh = copy.deepcopy(model), init_device_mesh("cpu", (RANKS,))
+    for module in reversed(list(model.modules())):
+        is_layer = isinstance(module, transformers.GradientCheckpointingLayer)
+        if is_layer or module is model or (by_projection and isinstance(module, torch.nn.Linear)):
+            fully_shard(module, mesh=mesh)
+    if checkpoints:
+        checkpointed(model)
+    for step in LENGTHS:
+        batches = [labelled(prompts(*lengths)) for lengths in step]
+        alone.zero_grad(), model.zero_grad()
+        for batch in batches:
+            (alone(**batch).loss / RANKS).backward()
+        model(**batches[dist.get_rank()]).loss.backward()
+        same_gradients({name: each.full_tensor() for name, each in gradients(model).items()}, gradients(alone))
+
+
 def without_indexers():
     check_steps(text_model("deepseek_v4"))
     check_steps(trainable_pair()[1], find_unused_parameters=True)
@@ -115,6 +135,17 @@ def with_trainer(folder):
 def test_a_model_and_its_indexers_with_checkpointing(on_both_ranks, family):
     make_config(family)  # which skips one that this release lacks
     on_both_ranks(with_indexers, family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_fsdp(on_both_ranks, family, checkpoints):
+    make_config(family)
+    on_both_ranks(sharded, family, checkpoints)
+
+
+def test_fsdp_of_each_projection(on_both_ranks):
+    on_both_ranks(sharded, "deepseek_v32", False, True)
 
 
 def test_indexers_that_are_frozen_or_found_unused(on_both_ranks):
