@@ -12,10 +12,12 @@ from sieveops._conformance.case import FULL, QUICK, SMALL, Cases
 from sieveops._conformance.promises import Builder
 from sieveops._conformance.scenes import empty_cache
 from sieveops._conformance.trial import Call, Trial
-from sieveops.conformance import oracle
+from sieveops._data.elements import E4M3
+from sieveops.conformance import compare, oracle
 
 attention, logits, picks = GROUPS = (Cases("sparse_attention"), Cases("indexer_logits"), Cases("indexer_topk"))
 _LARGE, _SCALE = 30, 192**-0.5
+_PARALLEL_MARGIN = 2e-3  # in place of a logit's usual one, on fp8 tensor cores
 _QUERY_DTYPES = {"fp8_ds_mla": BF16, "bf16": BF16, "fp16": FP16, "fp32": FP32}
 
 
@@ -98,6 +100,23 @@ def _cancelling_logits(t: Trial) -> Call:
     q, weights = call["q"].view(torch.uint8), call["weights"] * _LARGE
     q[:, 32:], weights[:, 32:] = q[:, :32], -weights[:, :32]
     return call.but(weights=weights)
+
+
+def _parallel(t: Trial, format: str) -> None:
+    """Every head is the row's first key. With all its products positive, a sum that is truncated falls furthest."""
+    call = build.indexer_logits(t, format=format, lengths=(40,) * 16, heads=4)
+    cache, batch, q = call["cache"], call["batch"], call["q"]
+    keys = oracle.gather(cache, oracle.to_slots(t.integers(0, 1, len(q), 1), batch, cache))
+    q = (keys * (127 / keys.abs().amax(2, keepdim=True))).expand_as(q).to(q.dtype).contiguous()
+    call = call.but(q=q, weights=call["weights"].abs())
+    want = oracle.indexer_logits(q, call["weights"], cache, batch)
+    is_parallel = t.arange(want.values.shape[1]) == 0
+    share = torch.where(is_parallel, _PARALLEL_MARGIN / compare.LOGIT_MARGIN if q.dtype == E4M3 else 1.0, 1.0)
+    compare.logits(t.run(call), want._replace(magnitudes=want.magnitudes * share))
+
+
+for format in ("fp8_index", "bf16"):
+    logits.add(f"precision/parallel/{format}", QUICK, _parallel, format=format)
 
 
 def _underflowing(t: Trial, builder: Builder, **params: Any) -> Call:

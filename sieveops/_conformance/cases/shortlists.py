@@ -54,8 +54,9 @@ def _scaled_by(t: Trial, call: Call, scales: Tensor) -> Call:
     assert stored is not None
     slots = oracle.to_slots(t.arange(len(scales)).expand(len(call["q"]), -1), call["batch"], cache)[-1].long()
     pages, offsets = slots // cache.page_size, slots % cache.page_size
-    values[pages, offsets] = key = values[pages[0], offsets[0]].clone()
-    call["q"].view(key.dtype)[:, 0] = key  # so that some head counts
+    values[pages, offsets] = values[pages[0], offsets[0]].clone()
+    q = call["q"]
+    q[:, 1] = (-q[:, 0].float()).to(q.dtype)  # so that one of the two counts
     stored[pages, offsets] = scales[:, None].contiguous().view(stored.dtype)
     signs = 1 - t.arange(len(call["q"])) % 2 * 2
     return call.but(weights=call["weights"].abs() * signs[:, None])

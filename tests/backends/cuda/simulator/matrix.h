@@ -1,8 +1,11 @@
-// Matrix fragments, mma.sync and wgmma. Products are summed in plain fp32, where the tensor cores keep fewer bits.
+// Matrix fragments, mma.sync and wgmma. 16-bit products are summed in plain fp32, and fp8 ones truncated.
 #pragma once
 #include "memory.h"
 
 constexpr int MOST_DEPTH = 32, MOST_COLUMNS = 256;
+constexpr float FP8_SUM_UNITS = 1 << 13;  // in the leading bit of a sum's largest term
+
+inline float leading_bit(float value) { return std::bit_cast<float>(std::bit_cast<u32>(value) & 0x7f800000); }
 
 // A warp's 16 rows of a product.
 struct Product {
@@ -29,21 +32,46 @@ struct Product {
     unpack(warp, words, *a_type, 2, [&](int row, int k, float value) { a[row][k] = value; });
   }
 
+  // Each term, the earlier sum among them, is cut to whole units of the largest one. So is the result.
+  void add_truncated(int row, float* sums) const {
+    float scales[MOST_COLUMNS], units[MOST_COLUMNS] = {};
+    for (int column = 0; column < columns; ++column) scales[column] = std::max(leading_bit(sums[column]), 0x1p-100f);
+    for (int k = 0; k < depth; ++k) {
+      for (int column = 0; column < columns; ++column)
+        scales[column] = std::max(scales[column], leading_bit(a[row][k]) * leading_bit(b[k][column]));
+    }
+    for (int column = 0; column < columns; ++column) scales[column] = FP8_SUM_UNITS / scales[column];
+    for (int k = 0; k < depth; ++k) {
+      for (int column = 0; column < columns; ++column)
+        units[column] += std::trunc(a[row][k] * b[k][column] * scales[column]);
+    }
+    for (int column = 0; column < columns; ++column) {
+      const float sum = (units[column] + std::trunc(sums[column] * scales[column])) / scales[column];
+      sums[column] = std::bit_cast<float>(std::bit_cast<u32>(sum) & ~0x3ffu);
+    }
+  }
+
+  void add_in_fp32(int row, float* sums) const {
+    float products[MOST_COLUMNS] = {};
+    for (int k = 0; k < depth; ++k) {
+      for (int column = 0; column < columns; ++column) products[column] += a[row][k] * b[k][column];
+    }
+    for (int column = 0; column < columns; ++column) sums[column] += products[column];
+  }
+
   void write(Warp& warp, const Operand& results, const Operand* addends, float sign = 1) const {
     float sums[16][MOST_COLUMNS];
-    for (int row = 0; row < 16; ++row) {
-      std::fill_n(sums[row], columns, 0.f);
-      for (int k = 0; k < depth; ++k) {
-        for (int column = 0; column < columns; ++column) sums[row][column] += a[row][k] * b[k][column];
-      }
+    const auto sum_of = [&](int at, int lane) -> float& {
+      return sums[lane / 4 + at / 2 % 2 * 8][at / 4 * 8 + lane % 4 * 2 + at % 2];
+    };
+    for (int at = 0; at < columns / 2; ++at) {
+      const u64* before = addends ? warp.values(*addends, at) : nullptr;
+      for (int lane = 0; lane < 32; ++lane) sum_of(at, lane) = before ? sign * as<float>(before[lane]) : 0;
     }
+    for (int row = 0; row < 16; ++row) a_type->bits == 8 ? add_truncated(row, sums[row]) : add_in_fp32(row, sums[row]);
     for (int at = 0; at < columns / 2; ++at) {
       u64* to = warp.values(results, at);
-      const u64* before = addends ? warp.values(*addends, at) : nullptr;
-      for (int lane = 0; lane < 32; ++lane) {
-        const float sum = sign * sums[lane / 4 + at / 2 % 2 * 8][at / 4 * 8 + lane % 4 * 2 + at % 2];
-        to[lane] = bits_of(before ? as<float>(before[lane]) + sum : sum);
-      }
+      for (int lane = 0; lane < 32; ++lane) to[lane] = bits_of(sign * sum_of(at, lane));
     }
   }
 };
