@@ -43,7 +43,7 @@ test-nvrtc: $(DEV)
 	ci/test-nvrtc "$(RUN)"
 
 test-simulator: $(DEV)
-	OMP_NUM_THREADS=1 SIEVEOPS_CUDA_EXPERIMENTAL=1 "$(RUN)" -m tests.backends.cuda.simulator --sms 16 \
+	OMP_NUM_THREADS=1 "$(RUN)" -m tests.backends.cuda.simulator --sms 16 \
 	    conformance --device cpu --backend cuda_sm90 --small
 
 test-engines: $(DEV)

@@ -40,26 +40,24 @@ def test_an_op_that_reads_no_element_runs_on_any_format(int4_format):
 
 
 @pytest.mark.parametrize(
-    ("op", "format", "extra"),
+    ("op", "format", "extra", "on_hopper"),
     [
-        ("indexer_topk", "fp4_index", None),
-        ("sparse_attention", "fp8_ds_v41", None),
-        ("sparse_attention", "fp8_ds_v41", "fp4_ds_v41"),
-        ("sparse_attention", "fp8_ds_v4", "fp8_ds_v41"),
-        ("sparse_attention", "fp8_ds_mla_nope", "fp8_ds_v41"),  # as many bytes a token
+        ("indexer_topk", "fp4_index", None, "cuda_sm90"),
+        ("sparse_attention", "fp8_ds_v41", None, "cuda_sm90"),
+        ("sparse_attention", "fp8_ds_v41", "fp4_ds_v41", "cuda_sm90"),
+        ("sparse_attention", "fp8_ds_v4", "fp8_ds_v41", "triton"),
+        ("sparse_attention", "fp8_ds_mla_nope", "fp8_ds_v41", "triton"),  # as many bytes a token
     ],
 )
-def test_triton_reads_deepseek_v41s_formats_and_the_other_kernels_say_why_they_cannot(op, format, extra):
+def test_kernels_that_cannot_read_deepseek_v41s_formats_say_why(op, format, extra, on_hopper):
     for hardware in (each for each in KNOWN_HARDWARE.values() if each.device_type == "cuda"):
         call = explain_sample(op, hardware, Shape(format, heads=64)).combination
         if extra:
             call = call._replace(extra_cache=call.cache._replace(format=extra), features=frozenset({"extra_cache"}))
-        explanation = resolve(call, None, OPS[op].parts)
-        assert explanation.backend == "triton"
-        assert {each.name for each in explanation.candidates if each.supported or not each.reasons} == {
-            "triton",
-            "torch",
-        }
+        explanation, best = resolve(call, None, OPS[op].parts), on_hopper if hardware.name == "sm90" else "triton"
+        assert explanation.backend == best
+        undeclined = {each.name for each in explanation.candidates if each.supported or not each.reasons}
+        assert undeclined == {best, "triton", "torch"}
 
 
 @pytest.mark.parametrize("name", FORMATS)

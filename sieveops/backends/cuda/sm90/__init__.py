@@ -1,6 +1,5 @@
 """`cuda_sm90`: tuned kernels for Hopper."""
 
-from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.backend import CudaBackend, OpModule
 from sieveops.backends.cuda.neutral import NEUTRAL_OPS
 from sieveops.backends.cuda.sm90 import attention, backward, indexer_topk, logits
@@ -17,8 +16,6 @@ _OPS: dict[str, OpModule] = {
     "sparse_attention": attention,
     "sparse_attention_backward": backward,
 }
-# Not merely declined: an override that names this backend passes over only the ops that it lacks.
-_EXPERIMENTAL_OPS = {*PICK_OPS, "sparse_attention_backward"}
 
 
 class Sm90Backend(CudaBackend):
@@ -31,6 +28,3 @@ class Sm90Backend(CudaBackend):
 
     def notes(self, combination: Combination) -> tuple[str, ...]:
         return logits.notes(combination) if combination.op in ("indexer_logits", "indexer_topk") else ()
-
-    def implements(self, op: str) -> bool:
-        return super().implements(op) and (op not in _EXPERIMENTAL_OPS or experimental.is_enabled())

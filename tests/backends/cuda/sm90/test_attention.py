@@ -54,8 +54,7 @@ def queries(rows, heads, dim, format="bf16"):
     [(12, 133, 1), (64, 2048, 1), (96, 2051, 2), (17, 700, 3), (64, 2048, 7), (40, 900, 13), (16, 2048, 16)],
 )
 @pytest.mark.parametrize(("format", "dim"), KEYS + MICROSCALED)
-def test_every_split_matches_the_oracle(attend, env, format, dim, heads, k, splits):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="1")
+def test_every_split_matches_the_oracle(attend, format, dim, heads, k, splits):
     cache, lengths = filled_cache(format, dim), torch.tensor([SLOTS, 3000, 0, 70], device="cuda")
     batch = so.Batch(lengths, torch.stack([torch.randperm(64, device="cuda") for _ in lengths]))
     indices = torch.randint(-300, SLOTS, (4, k), device="cuda")

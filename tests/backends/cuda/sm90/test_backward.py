@@ -14,8 +14,7 @@ from tests.backends.cuda.simulator.cases import kernels_that_pass
 
 
 @pytest.fixture
-def trial(env):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="1")
+def trial():
     return Trial("cuda_sm90", torch.device("cpu"), "backward")
 
 
@@ -108,13 +107,6 @@ def test_other_shapes_are_declined(trial, shape, reason):
     call = attention_backward(trial, dim=576, **shape)
     with simulated_h100(), pytest.raises(DeclinedError, match=reason):
         trial.run(call)
-
-
-def test_without_the_switch_another_backend_runs_it(trial, env):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="")
-    with simulated_h100() as gpu:
-        trial.check(attention_backward(trial, dim=576))
-    assert gpu.launches == []
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

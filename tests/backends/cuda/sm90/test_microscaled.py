@@ -21,11 +21,6 @@ FEW_HEADS, MANY_HEADS = (f"sm90/attention/{name}/kernel.cu" for name in ("few_he
 REFINE, CUT = "sm90/attention/refine_lse.cu", "sm90/attention/balanced/cut.cu"
 
 
-@pytest.fixture(autouse=True)
-def experimental(env):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="1")
-
-
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -105,9 +100,3 @@ def test_hopper_runs_every_models_decode_and_prefill(backend_of, model):
         is_too_narrow = op == "sparse_attention" and model == "axk2"  # its rows are 160 wide
         expected = "triton" if is_too_narrow else "cuda_sm90"
         assert backend_of(op, model, "--rows", rows, *flags) == expected, (op, flags, rows)
-
-
-@pytest.mark.parametrize(("op", "format"), [("indexer_logits", "fp4_index"), ("sparse_attention", "fp8_ds_v41")])
-def test_without_the_switch_triton_reads_these_formats(env, backend_of, op, format):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="")
-    assert backend_of(op, "deepseek-v4.1", "--format", format) == "triton"

@@ -5,9 +5,7 @@ import math
 import pytest
 import torch
 
-import sieveops as so
 from sieveops import train
-from sieveops._ops.indexer_scores import indexer_scores
 from tests.backends.cuda.simulator import simulated_h100
 from tests.backends.cuda.simulator.cases import kernels_that_pass
 
@@ -22,8 +20,7 @@ from tests.backends.cuda.simulator.cases import kernels_that_pass
         ("indexer_scores_backward/layout/misaligned", "scores_backward"),
     ],
 )
-def test_case_passes(env, case, kernel):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="1")
+def test_case_passes(case, kernel):
     assert set(kernels_that_pass(case)) == {f"sm90/picks/{kernel}.cu"}
 
 
@@ -33,14 +30,7 @@ def scores_of_an_infinite_key():
     return q, torch.ones(1, 5), keys, torch.tensor([[0, 1, 2]])
 
 
-def test_the_heads_that_pad_a_tile_take_no_part(env):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="1")
+def test_the_heads_that_pad_a_tile_take_no_part():
     with simulated_h100():
         scores = train.indexer_scores(*scores_of_an_infinite_key(), backend="cuda_sm90")
     assert scores.tolist() == [[80, 0, -math.inf]]
-
-
-def test_without_the_switch_an_override_passes_over_these_ops(env):
-    env(SIEVEOPS_CUDA_EXPERIMENTAL="", SIEVEOPS_BACKEND="cuda_sm90")
-    with simulated_h100():
-        assert so.explain(indexer_scores, *scores_of_an_infinite_key()).backend in ("triton", "torch")

@@ -28,11 +28,6 @@ class LastRun(NamedTuple):
     sized: sizes.Sizes
 
 
-@pytest.fixture(autouse=True)
-def allowed(monkeypatch):
-    monkeypatch.setenv("SIEVEOPS_CUDA_EXPERIMENTAL", "1")
-
-
 @pytest.fixture
 def run_case(monkeypatch):
     """Runs a conformance case, and gives the launches and what the last run of rows left in its scratch."""
@@ -159,19 +154,17 @@ def test_scratch_fits_the_workspace_and_ignores_a_loose_bound(rows, workspace):
 
 
 @pytest.mark.parametrize(
-    ("requests", "rows_each", "limit", "switch", "is_shortlisted"),
+    ("requests", "rows_each", "limit", "is_shortlisted"),
     [
-        (1, 4096, 1 << 15, "1", True),
-        (1, 4096, 1 << 15, "0", False),
-        (1, 8192, 1 << 13, "1", False),
-        (1, 8192, 1 << 20, "1", True),
-        (128, 4, 1 << 20, "1", True),
-        (128, 4, 1 << 17, "1", False),
-        (32, 1, 1 << 20, "1", False),
+        (1, 4096, 1 << 15, True),
+        (1, 8192, 1 << 13, False),
+        (1, 8192, 1 << 20, True),
+        (128, 4, 1 << 20, True),
+        (128, 4, 1 << 17, False),
+        (32, 1, 1 << 20, False),
     ],
 )
-def test_which_calls_select_while_scoring(monkeypatch, requests, rows_each, limit, switch, is_shortlisted):
-    monkeypatch.setenv("SIEVEOPS_CUDA_EXPERIMENTAL", switch)
+def test_which_calls_select_while_scoring(requests, rows_each, limit, is_shortlisted):
     rows, cache = requests * rows_each, so.PagedCache.zeros("fp8_index", 1, 64)
     batch = so.Batch.causal(torch.zeros(requests).int(), torch.zeros(requests, limit // 64).int())
     call = IndexerTopkCall(q=torch.empty(rows, 1, 128), weights=torch.empty(rows, 1), cache=cache, batch=batch, k=2048)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sieveops._data.checks import INT32_MAX
 from sieveops._data.key_source import KeySource
-from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
@@ -44,7 +43,7 @@ def objections(combination: Combination) -> list[str]:
     keys = KEY_LAYOUTS.get((cache.format, VALUE_DIM))
     if keys is None:
         return [f"needs a cache in {', '.join(dict.fromkeys(name for name, _ in KEY_LAYOUTS))}, got {cache.format}"]
-    reasons = experimental.objections(f"the kernel for {cache.format}") if keys.microscaled else []
+    reasons = []
     if combination.dtype != keys.operand.dtype:
         reasons.append(f"needs q in {keys.operand.dtype} on format {cache.format}, got {combination.dtype}")
     if combination.dim not in KEY_DIMS:

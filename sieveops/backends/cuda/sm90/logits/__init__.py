@@ -8,7 +8,6 @@ from torch import Tensor
 from sieveops._data.elements import E4M3
 from sieveops._data.formats import find_format
 from sieveops._ops.block_logits import BlockLogitsCall
-from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import load
@@ -34,8 +33,6 @@ def objections(combination: Combination) -> list[str]:
     elif form != shapes.KeyForm() and combination.out_dtype in (torch.float16, torch.bfloat16):
         got = f"{combination.format} aligned to {combination.alignment}"
         reasons.append(f"needs fp32 scales and 16-byte alignment for logits in {combination.out_dtype}, got {got}")
-    if form and form.is_fp4:
-        reasons += experimental.objections(f"the kernel for {combination.format}")
     if combination.heads > shapes.PADDED_HEADS[-1]:
         reasons.append(f"needs at most {shapes.PADDED_HEADS[-1]} heads, got {combination.heads}")
     if combination.dim > shapes.ROW_BYTES or combination.dim % 16:

@@ -9,7 +9,6 @@ from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.chunks import runs
 from sieveops._torch_internals import raw_gpu_empty
-from sieveops.backends.cuda import experimental
 from sieveops.backends.cuda.batch_view import batch_view, with_tensors_of
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Values
@@ -23,7 +22,7 @@ from sieveops.dispatch import IndexerTopkCall
 
 def objections(k: int, alignment: int) -> list[str]:
     """Beyond those of the logits kernels."""
-    reasons = experimental.objections("the kernel that selects while scoring")
+    reasons = []
     if k > sizes.MOST_K:
         reasons.append(f"needs k of at most {sizes.MOST_K} to select while scoring, got {k}")
     if alignment < 16:
