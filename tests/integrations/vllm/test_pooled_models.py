@@ -116,9 +116,10 @@ def test_bf16_model_on_hoppers_kernels(checkpoint, generate, model_type, cache, 
 @slow
 @pytest.mark.parametrize(("model_type", "index"), [(V41, "auto"), (V4, "mxfp4")])
 def test_bf16_model_with_fp4_index_keys(checkpoint, generate, model_type, index):
-    result = generate(model_type, attention_config={"indexer_kv_dtype": index})
+    result = generate(model_type, attention_config={"indexer_kv_dtype": index}, hopper=True)
     check_run(checkpoint(model_type), result, False)
     assert {call.format for call in result.serving["picking"]} == {"fp4_index"}
+    assert {call for call in result.serving["on_hopper"] if call[-1] != "cuda_sm90"} == set()
 
 
 @slow
