@@ -8,9 +8,6 @@ namespace block {
 // A named barrier, for whole warps. Name 0 is `__syncthreads`'s.
 INLINE void sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 
-// Counts towards a named barrier without waiting for it.
-INLINE void arrive(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
-
 // As `sync`, and whether any of the threads voted.
 INLINE bool sync_or(int name, int threads, bool vote) {
   u32 any;

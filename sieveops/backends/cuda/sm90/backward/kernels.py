@@ -13,10 +13,6 @@ DTYPES = (torch.bfloat16, torch.float16)
 SLICE_DIMS = {576: 192, 512: 128}  # for each width of keys, the channels of a block of `key_gradients`
 QUERY_SHARED_BYTES = 227 << 10
 
-# Choices that only timing can settle. The sources say what each does.
-_QUERY_CHOICES = {"HOLDS_FACTORS": True}
-_KEY_CHOICES = {"WHOLE_LINES": True, "TAKES_TURNS": True, "HEAD_TILES": 3}
-
 SIZES = ("heads", "width", "num_keys", "row_shift", "columns", "slots", "parts", "part_words", "window_words")
 VECTORS = Struct("Vectors", data=POINTER, row_stride=I64, head_stride=I64)
 SCRATCH = Struct(
@@ -55,6 +51,6 @@ def specs(dtype: torch.dtype, dim: int) -> Specs:
 
     return Specs(
         KernelSpec("sm90/backward/find_columns.cu", "find_columns", PARAMS),
-        product("queries", "query_gradients", SHARED_BYTES=QUERY_SHARED_BYTES, **_QUERY_CHOICES),
-        product("keys", "key_gradients", SLICE_DIM=SLICE_DIMS[dim], SHARED_BYTES=key_shared_bytes(dim), **_KEY_CHOICES),
+        product("queries", "query_gradients", SHARED_BYTES=QUERY_SHARED_BYTES),
+        product("keys", "key_gradients", SLICE_DIM=SLICE_DIMS[dim], SHARED_BYTES=key_shared_bytes(dim)),
     )

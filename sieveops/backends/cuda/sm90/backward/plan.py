@@ -11,7 +11,6 @@ MOST_PICKS = 1 << 15  # likewise; slots and columns are counted in 16 bits
 _TILE, _SPAN, _PIECE_HEADS, _TASK_HEADS = 64, 16, 16, 32
 _SCRATCH_BYTES = 280 << 20  # at 2048 picks, a group for each of an H100's 132 SMs
 _WINDOW_WORDS = 1 << 14
-_PARTS = 1  # more would keep fewer keys' gradients in L2 at a time, and load the heads more often
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Plan:
     @property
     def parts(self) -> int:
         """In a fixed order, each team owns a part of the keys."""
-        return self.teams if self.deterministic else _PARTS
+        return self.teams if self.deterministic else 1
 
     @cached_property
     def key_grid(self) -> tuple[int, int, int]:

@@ -8,15 +8,12 @@
 // group by group: in a fixed order.
 //
 //   barrier             who arrives                                     who waits
-//   TURN + warpgroup    the other one, near the end of its product      this one, before its own
 //   the block's         every thread, before and after the heads load   every thread
-#include "include/block.cuh"
 #include "include/copy.cuh"
 #include "include/registers.cuh"
 #include "sm90/backward/keys/heads.cuh"
 #include "sm90/backward/keys/scheduler.cuh"
 
-constexpr int TURN = 1;
 using Sums = float[SLICE_DIM / 2];
 
 struct Shared {
@@ -69,39 +66,35 @@ struct Factors {
   }
 };
 
-// Calls `near_end()` a few steps early, so that the next product is ready to follow this one.
-template <class NearEnd>
-INLINE void issue_sums(Sums& sums, const u32 (&fragments)[STEPS][4], u32 lines, NearEnd near_end) {
+INLINE void issue_sums(Sums& sums, const u32 (&fragments)[STEPS][4], u32 lines) {
   const u64 heads = wgmma::descriptor(lines, ATOM_BYTES, SLICE_ATOMS * ATOM_BYTES, wgmma::Swizzle::bytes128);
   wgmma::fence();
   wgmma::m64k16_transposed_b<OPERAND, false>(sums, fragments[0], heads);
 #pragma unroll
-  for (int step = 1; step < STEPS; ++step) {
-    if (step == STEPS - 4) near_end();
+  for (int step = 1; step < STEPS; ++step)
     wgmma::m64k16_transposed_b<OPERAND, true>(sums, fragments[step], heads + step * (STEP_BYTES / 16));
-  }
   wgmma::commit();
 }
 
-// A quad has 64 adjacent bytes of a key. With WHOLE_LINES, two quads trade so as to send 128 of one key at a time.
+// A quad has 64 adjacent bytes of a key. Two quads trade so as to send 128 of one key at a time.
 INLINE void send_sums(const Params& params, const Sums& sums, int lanes_key) {
   const u32 lane = registers::fresh_lane_index();
-  const bool is_odd = WHOLE_LINES && lane / 4 % 2;
-  float* const slice = params.grad_kv + blockIdx.x * SLICE_DIM + lane % (WHOLE_LINES ? 8 : 4) * 4;
+  const bool is_odd = lane / 4 % 2;
+  float* const slice = params.grad_kv + blockIdx.x * SLICE_DIM + lane % 8 * 4;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int slot = half * 8 + lane / 4 - is_odd;
     const int first_key = __shfl_sync(FULL_WARP, lanes_key, slot);
-    const int second_key = WHOLE_LINES ? __shfl_sync(FULL_WARP, lanes_key, slot + 1) : first_key;
+    const int second_key = __shfl_sync(FULL_WARP, lanes_key, slot + 1);
     float* const first = slice + static_cast<i64>(first_key) * KEY_DIM;
-    float* const second = slice + static_cast<i64>(second_key) * KEY_DIM + (WHOLE_LINES ? 0 : 16);
+    float* const second = slice + static_cast<i64>(second_key) * KEY_DIM;
 #pragma unroll
     for (int channel = 0; channel < SLICE_DIM; channel += 32) {
       float early[4], late[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* const own = sums + channel / 2 + i / 2 * 4 + half * 2 + i % 2;
-        const float traded = WHOLE_LINES ? __shfl_xor_sync(FULL_WARP, is_odd ? own[0] : own[8], 4) : own[8];
+        const float traded = __shfl_xor_sync(FULL_WARP, is_odd ? own[0] : own[8], 4);
         early[i] = is_odd ? traded : own[0], late[i] = is_odd ? own[8] : traded;
       }
       memory::add_if(first + channel, {early[0], early[1], early[2], early[3]}, first_key >= 0);
@@ -127,10 +120,7 @@ INLINE void add_group(const Params& params, const Slots& slots, u8* lines) {
     const int key = key_in_span(params, slots, tile + in_tile);
     const u32 next_places = places_in_span(params, slots, tile + 2 * TILE + in_tile);
     Sums sums;
-    if (TAKES_TURNS && tile > slots.origin()) block::sync(TURN + warpgroup, THREADS);
-    issue_sums(sums, fragments, shared_address(lines), [&] {
-      if (TAKES_TURNS && tile + TILE < slots.end) block::arrive(TURN + 1 - warpgroup, THREADS);
-    });
+    issue_sums(sums, fragments, shared_address(lines));
     wgmma::wait<0>();
     registers::fence(sums);
     factors.load(params, slots.group, next_places);

@@ -4,6 +4,8 @@
 #include "include/warp.cuh"
 #include "sm90/backward/problem.cuh"
 
+constexpr int HEAD_TILES = 3;  // take as long as loading a group's heads
+
 // Some slots of a union. Their tiles begin at a whole span.
 struct Slots {
   int group, begin, end;
@@ -11,7 +13,7 @@ struct Slots {
   INLINE int origin() const { return begin & -SPAN; }
   INLINE bool exist() const { return begin < end; }
 
-  // In tiles. Loading the heads takes as long as a few.
+  // In tiles.
   INLINE u32 cost() const { return exist() ? HEAD_TILES + ceil_div(end - origin(), TILE) : 0; }
 };
 

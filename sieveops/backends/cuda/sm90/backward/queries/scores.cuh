@@ -74,7 +74,7 @@ INLINE void score(const Params& params, Shared& shared, int warp) {
       copy::fence_async_proxy();
       issue_dots(dots, heads, shared.stage(pipeline.stage));
       // Held back until now, the last factors' product keeps the tensor cores busy while the next are worked out.
-      if (HOLDS_FACTORS && tile > 0) mbarrier::arrive(shared.factors_ready);
+      if (tile > 0) mbarrier::arrive(shared.factors_ready);
       float2 repeats[8];
 #pragma unroll
       for (int eight = 0; eight < 8; ++eight)
@@ -88,7 +88,7 @@ INLINE void score(const Params& params, Shared& shared, int warp) {
       for (u32& pair : pairs) registers::pin(pair);
       mbarrier::wait(shared.factors_taken, factors_parity);
       store_factors(pairs, shared, warp);
-      if (!HOLDS_FACTORS || tile == task.tiles - 1) {
+      if (tile == task.tiles - 1) {
         copy::fence_async_proxy();
         mbarrier::arrive(shared.factors_ready);
       }
