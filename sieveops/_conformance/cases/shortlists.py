@@ -128,6 +128,7 @@ def bad_bounds(t: Trial) -> None:
         t.run(with_batch(call, cu_seqlens_q=t.ints(bounds)))
 
 
+LARGE: dict[str, Any] = {"length": 70000, "rows": 300, "k": 2048, "workspace": 64 * MIB, "capacity": 200_000}
 KEEPING: dict[str, Any] = {"rows": 17, "keep": (2, 3)}
 MIXED: dict[str, Any] = {"lengths": (2300, 5, 0, 700, 4100, 1900), "rows": (1, 5, 0, 20, 35, 1), "padding": 2}
 
@@ -138,12 +139,12 @@ cases.add("equal", QUICK, exactly, builder=patterned, values="equal")
 cases.add("few_numbers", QUICK, exactly, builder=few_numbers)
 for values in ("clustered", "few_levels", "rectified", "non_finite", "rising", "periodic", "late_burst"):
     cases.add(values, QUICK, exactly, builder=patterned, values=values, length=9000, k=100)
-    params = {"length": 70000, "rows": 300, "k": 2048, "heads": 32, "workspace": 256 * MIB}
+    params = {"heads": 32, **LARGE}
     cases.add(f"{values}/300x70k", FULL, exactly, gpus=1, builder=patterned, values=values, **params)
 for heads in (16, 32, 64):
     cases.add(f"heads{heads}/mixed", QUICK, exactly, heads=heads, k=50, **MIXED)
     cases.add(f"heads{heads}/misleading", QUICK, exactly, builder=misleading, heads=heads, length=7000, k=50)
-    params = {"length": 70000, "rows": 300, "k": 2048, "heads": heads, "workspace": 256 * MIB}
+    params = {"heads": heads, **LARGE}
     cases.add(f"heads{heads}/misleading/300x70k", FULL, exactly, gpus=1, builder=misleading, stride=72, **params)
 for format in INDEX_FORMATS:
     cases.add(f"format/{format}", QUICK, exactly, format=format, heads=32, lengths=(2500, 300))

@@ -18,10 +18,8 @@ _KEEPING = ("keep_first", "keep_last", "keep_from")  # served only by shortlists
 features = ("return_scores", *_KEEPING)
 
 _ROW_ALIGNMENT = 32  # logits a cache line
-# Where shortlists are expected to be the faster.
 _DECODE_ROWS = 4  # a request has no more rows in decode
-_LEAST_LIMIT, _LEAST_PREFILL_LOGITS = 24 << 10, 1 << 24
-_RUNS_FOR_A_SHORTLISTED_ONE = 4
+_RUNS_FOR_A_SHORTLISTED_ONE = 4  # with fewer, sampling and sorting the lists cost more than they save
 
 
 def objections(combination: Combination) -> list[str]:
@@ -64,14 +62,11 @@ def run(call: IndexerTopkCall, partition: Partition) -> Callable[[IndexerTopkCal
 
 
 def _gains_from_shortlists(call: IndexerTopkCall, most_rows: int) -> bool:
-    """In a long prefill, or where a loose bound would cut the logits into many runs of `most_rows`."""
+    """Where a long prefill or a loose bound would cut the logits into many runs of `most_rows`."""
     if shortlist.objections(call.k, call.cache._alignment):
         return False
-    rows, limit, sized = call.q.shape[0], call.batch.length_limit(call.cache), shortlist.plan(call)
-    prefill_rows = rows - _DECODE_ROWS * call.batch.num_requests
-    is_long_prefill = limit >= _LEAST_LIMIT and prefill_rows * limit >= _LEAST_PREFILL_LOGITS
-    saves_runs = -(-rows // most_rows) >= _RUNS_FOR_A_SHORTLISTED_ONE * -(-rows // sized.run_rows)
-    return sized.stride > 0 and (is_long_prefill or saves_runs)
+    rows, sized = call.q.shape[0], shortlist.plan(call)
+    return sized.stride > 0 and -(-rows // most_rows) >= _RUNS_FOR_A_SHORTLISTED_ONE * -(-rows // sized.run_rows)
 
 
 def _run_in_parts(run_rows: int, width: int, skipped_length: int, partition: Partition, call: IndexerTopkCall) -> None:

@@ -91,7 +91,10 @@ def test_rows_with_under_k_numbers_are_scored_again(run_case, name):
 
 def test_the_large_misleading_cases_know_the_stride():
     params = CASES["heads64/misleading/300x70k"].body.keywords
-    assert sizes.plan(params["rows"], params["length"], params["k"], params["workspace"]).stride == params["stride"]
+    rows, limit, workspace = params["rows"], params["capacity"], params["workspace"]
+    sized = sizes.plan(rows, limit, params["k"], workspace)
+    assert (sized.run_rows, sized.stride) == (rows, params["stride"])
+    assert math.ceil(rows / (workspace // (4 * limit))) >= indexer_topk._RUNS_FOR_A_SHORTLISTED_ONE
 
 
 @slow
@@ -156,7 +159,9 @@ def test_scratch_fits_the_workspace_and_ignores_a_loose_bound(rows, workspace):
 @pytest.mark.parametrize(
     ("requests", "rows_each", "limit", "is_shortlisted"),
     [
-        (1, 4096, 1 << 15, True),
+        (1, 4096, 1 << 15, False),
+        (1, 4096, 1 << 16, True),
+        (1, 512, 1 << 16, False),
         (1, 8192, 1 << 13, False),
         (1, 8192, 1 << 20, True),
         (128, 4, 1 << 20, True),

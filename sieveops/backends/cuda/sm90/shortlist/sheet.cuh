@@ -59,6 +59,7 @@ INLINE void fill_sheet_by(Sheet& sheet, const WarpTile& tile, const KeyFragments
     float weights[16], sums[4];
     int unused_length;
     matrix::load(earlier, received);
+    __syncwarp();  // the first pass writes over what was just read
     if constexpr (!BY_GROUPS) read_record(record, weights, unused_length);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
