@@ -157,8 +157,14 @@ def _gather_keys(
         fetched = fetch_latent(cache, tokens, 0, SCORING.dim, SCORING.dim, FORMAT)
         keys = dequantize(fetched, operand_type(SCORING.operand), SCORING.dim, FORMAT)
     else:
-        pointers = vectors_at(cache.latent, tokens.pages, tokens.offsets)[:, None]
-        columns, mask = tl.arange(0, SCORING.dim)[None, :], tokens.valid[:, None]
+        if SCORING.run > 1:
+            # Whole runs take fewer steps to address. An unseen key is a row of the product, and spoils no other.
+            steps = (tl.arange(0, SCORING.keys) % SCORING.run).to(tl.int64)
+            runs = vectors_at(cache.latent, tokens.pages, tokens.offsets - steps.to(tl.int32))
+            pointers, mask = (runs + steps * cache.latent.inner)[:, None], (tokens.pages >= 0)[:, None]
+        else:
+            pointers, mask = vectors_at(cache.latent, tokens.pages, tokens.offsets)[:, None], tokens.valid[:, None]
+        columns = tl.arange(0, SCORING.dim)[None, :]
         if FORMAT.dense and SCORING.operand == FORMAT.latent:
             # Loaded in the operand's type, keys skip the registers.
             stored = tl.load(pointers.to(tl.pointer_type(operand_type(SCORING.operand))) + columns, mask)
@@ -237,6 +243,9 @@ def _score_run(
         loaded = loaded + (load_query(queries, follower, FORMAT, SCORING),)  # noqa: RUF005
         count, longest = count + follows.to(tl.int32), tl.maximum(longest, lengths[step])
 
+    for step in tl.static_range(ROWS):  # first, so that the tiles get the registers that this needs
+        if step < count:
+            _clean_split(logits, row + step, lengths[step], split, splits)
     context = Context(longest, leader.start, leader.table, leader.has_table)
     begin, end = split_range(ceil_div(longest, SCORING.keys), split, splits)
     for tile in span(begin, end, num_stages=SCORING.stages, disable_licm=True):
@@ -248,9 +257,6 @@ def _score_run(
             if step == 0 or step < count:
                 x = _weigh_heads(dot(keys, loaded[step][0]), loaded[step][1]) * scales
                 _store_logits(logits, row + step, positions, x, tokens.valid, positions < lengths[step])
-    for step in tl.static_range(ROWS):
-        if step < count:
-            _clean_split(logits, row + step, lengths[step], split, splits)
     return count
 
 
