@@ -104,3 +104,9 @@ def test_triton_says_when_a_wide_table_cuts_the_rows_into_runs(max_length, is_no
     combination = so.explain(so.indexer_topk, *scoring, 512, max_workspace_bytes=1 << 20).combination
     notes = TritonBackend().supports_combination(combination._replace(hardware=KNOWN_HARDWARE["sm80"])).reasons
     assert ["pass a tight max_length" in note for note in notes] == [True] * is_noted
+
+
+@pytest.mark.parametrize("op", ["sparse_attention", "indexer_topk"])
+def test_triton_answers_for_hardware_alone(op):
+    support = TritonBackend().supports_combination(Combination(op, KNOWN_HARDWARE["sm80"]))
+    assert support and support.reasons == ()

@@ -53,6 +53,8 @@ def tiling_objections(dtype: torch.dtype, layout: Layout, alignment: int, dim: i
 
 def slow_path_notes(combination: Combination) -> tuple[str, ...]:
     """What to change in a call that takes a slower path."""
+    if combination.dtype is None:  # `tune` asks only whether the hardware will do
+        return ()
     if combination.op == "sparse_attention":
         return _in_fp32(_attention_objections(combination))
     if combination.op in ("indexer_logits", "indexer_topk"):
