@@ -17,7 +17,8 @@ from sieveops.conformance import compare, oracle
 
 attention, logits, picks = GROUPS = (Cases("sparse_attention"), Cases("indexer_logits"), Cases("indexer_topk"))
 _LARGE, _SCALE = 30, 192**-0.5
-_PARALLEL_MARGIN = 2e-3  # in place of a logit's usual one, on fp8 tensor cores
+# The most that fp8 tensor cores can lose: each of 4 steps truncates 32 products, the earlier sum and its result.
+_PARALLEL_MARGIN = 4 * 34 * 2**-13
 _QUERY_DTYPES = {"fp8_ds_mla": BF16, "bf16": BF16, "fp16": FP16, "fp32": FP32}
 
 
