@@ -27,6 +27,10 @@ def install():
     for_fp8_weights()
     if model_type := os.environ.get("STAND_INS_FOR"):
         {"deepseek_v4": for_v4, "deepseek_v41": for_v41, "glm5_next": for_glm5next}[model_type]()
+        # On Hopper it would import CuTe DSL for a router in fp32.
+        import_module("vllm.model_executor.layers.fused_moe.router.gate_linear").current_platform = mock.Mock(
+            wraps=import_module("vllm.platforms").current_platform, is_cuda=lambda: False
+        )
         if not torch.cuda.is_available():
             # Zeroing new blocks is slow in Triton's interpreter, and no op may depend on what they hold.
             import_module("vllm.v1.worker.utils").KVBlockZeroer.zero_block_ids = lambda *_, **__: None
