@@ -49,8 +49,7 @@ def test_generate_with_a_static_cache_replays_cuda_graphs(family, prefill_chunk_
     if IS_OLDEST and family == "deepseek_v4":
         pytest.skip("this release has no static cache for V4")
     (stock, ours), inputs = (model.cuda() for model in make_pair(family)), prompts(62, 33, device="cuda")
-    if family == "deepseek_v4":  # in fp32, transformers' grouped experts read their sizes on the host
-        ours.set_experts_implementation("batched_mm")
+    ours.set_experts_implementation("batched_mm")  # in fp32, the grouped experts read their sizes on the host
     settings = transformers.CompileConfig(backend="cudagraphs", mode=None)
     options = {"cache_implementation": "static", "compile_config": settings, "prefill_chunk_size": prefill_chunk_size}
     assert torch.equal(ours.generate(**inputs, max_new_tokens=8, **options), stock.generate(**inputs, max_new_tokens=8))

@@ -8,7 +8,7 @@ from sieveops._data.elements import Elements
 from sieveops._data.formats import FORMATS
 from sieveops._data.layout import Layout
 from sieveops.backends.triton.lib.chips import chip_for
-from sieveops.dispatch import Combination
+from sieveops.dispatch import CacheTraits, Combination
 
 VECTOR_ALIGNMENT = 16
 INDEX_DIMS = (32, 64, 128)
@@ -53,12 +53,11 @@ def tiling_objections(dtype: torch.dtype, layout: Layout, alignment: int, dim: i
 
 def slow_path_notes(combination: Combination) -> tuple[str, ...]:
     """What to change in a call that takes a slower path."""
-    if combination.dtype is None:  # `tune` asks only whether the hardware will do
-        return ()
-    if combination.op == "sparse_attention":
-        return _in_fp32(_attention_objections(combination))
-    if combination.op in ("indexer_logits", "indexer_topk"):
-        return tuple(_indexer_notes(combination))
+    dtype, cache = combination.dtype, combination.cache
+    if dtype and combination.op == "sparse_attention":
+        return _in_fp32(_attention_objections(combination, dtype))
+    if dtype and cache and combination.op in ("indexer_logits", "indexer_topk"):
+        return tuple(_indexer_notes(combination, dtype, cache))
     return ()
 
 
@@ -66,16 +65,14 @@ def _in_fp32(reasons: Iterable[str]) -> tuple[str, ...]:
     return tuple(f"slow, in fp32: the tiled kernel {reason}" for reason in dict.fromkeys(reasons))
 
 
-def _attention_objections(combination: Combination) -> Iterator[str]:
-    assert combination.dtype is not None
+def _attention_objections(combination: Combination, dtype: torch.dtype) -> Iterator[str]:
     for cache in filter(None, (combination.cache, combination.extra_cache)):
         layout = FORMATS[cache.format].layout(cache.dim)
-        yield from tiling_objections(combination.dtype, layout, cache.alignment, combination.dim, combination.value_dim)
+        yield from tiling_objections(dtype, layout, cache.alignment, combination.dim, combination.value_dim)
 
 
-def _indexer_notes(combination: Combination) -> Iterator[str]:
-    dtype, cache, heads, dim = combination.dtype, combination.cache, combination.heads, combination.dim
-    assert dtype is not None and cache is not None
+def _indexer_notes(combination: Combination, dtype: torch.dtype, cache: CacheTraits) -> Iterator[str]:
+    heads, dim = combination.heads, combination.dim
     layout, given, reasons = FORMATS[cache.format].layout(cache.dim), f"got {dtype} and {cache.format}", []
     operand = operand_dtype(dtype, layout, has_e4m3=True)
     if operand is None:
