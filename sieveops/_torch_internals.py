@@ -13,6 +13,7 @@ __all__ = [
     "current_gpu",
     "current_raw_stream",
     "dispatch_modes",
+    "drop_cublas_workspaces",
     "has_backward_hooks",
     "has_forward_hooks",
     "has_global_forward_hooks",
@@ -30,6 +31,7 @@ def _needs_gpu_build(*_: Any) -> int:
 
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _needs_gpu_build)
 current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _needs_gpu_build)
+drop_cublas_workspaces: Callable[[], object] = getattr(torch._C, "_cuda_clearCublasWorkspaces", _needs_gpu_build)
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack  # how many tracers are watching
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 autocast_off = torch._C._DisableAutocast  # on every device at once

@@ -20,7 +20,7 @@ from sieveops._data.batch import Batch
 from sieveops._data.cache import PagedCache
 from sieveops._data.transforms import Rotary
 from sieveops._dispatch.selection import plans
-from sieveops._torch_internals import busy_wait
+from sieveops._torch_internals import busy_wait, drop_cublas_workspaces
 from sieveops.conformance.compare import Mismatch
 
 Builder = Callable[..., Call]
@@ -70,6 +70,14 @@ def _capture(t: Trial, placed: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
     with torch.cuda.graph(graph):
         result = _outcome(t, placed)
     return graph, result
+
+
+def _capture_apart(t: Trial, placed: Call) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """On the usual stream, but with its own cuBLAS workspace: PyTorch gives a stream's graphs one between them."""
+    drop_cublas_workspaces()
+    captured = _capture(t, placed)
+    drop_cublas_workspaces()
+    return captured
 
 
 def _layout(t: Trial, builder: Builder, style: str) -> None:
@@ -126,7 +134,7 @@ def _graph_of_growing_lengths(t: Trial, builder: Builder) -> None:
 def _overlapping_graphs(t: Trial, builder: Builder) -> None:
     calls = [builder(t), builder(t)]
     expected, placed = [t.check(call) for call in calls], [t.place(call) for call in calls]
-    captured, streams = [_capture(t, call) for call in placed], [torch.cuda.Stream() for _ in calls]
+    captured, streams = [_capture_apart(t, call) for call in placed], [torch.cuda.Stream() for _ in calls]
     originals = [t.place(call) for call in calls]
     torch.cuda.synchronize()
     snapshots = []

@@ -105,9 +105,15 @@ def _invariant(t: Trial, **params: Any) -> None:
     same_results(few, [each[rows] for each in whole], "of rows without their neighbours")
 
 
+def few_picks(t: Trial, rows: int, **params: Any) -> Call:
+    """Light enough for compute-sanitizer's racecheck. Its repeats leave some rows ungrouped."""
+    call = repeats(t, neighbours(t, lengths=(5000,), rows=rows, **params))
+    return call.but(counts=t.integers(130, 200, rows))
+
+
 def _some_rows(t: Trial, **params: Any) -> None:
-    """Light enough for an oracle on the CPU, as under compute-sanitizer. Its repeats leave some rows ungrouped."""
-    t.check(repeats(t, neighbours(t, lengths=(5000,), **params)), rows=range(0, params["rows"], 19))
+    """Few enough for an oracle on the CPU, as under compute-sanitizer."""
+    t.check(few_picks(t, **params), rows=range(0, params["rows"], 19))
 
 
 def _add(name: str, body: Callable[..., Call | None], **params: Any) -> None:

@@ -42,6 +42,13 @@ def test_rows_with_picks_in_common_take_the_fast_route(trial, direct_rows, forma
     assert len(direct_rows(scenes.neighbours(trial, format=format, heads=heads, slots=slots))) < 200
 
 
+@pytest.mark.parametrize(
+    ("format", "heads", "rows"), [("bf16", 8, 1903), ("fp8_ds_mla", 16, 1903), ("fp8_ds_mla", 64, 703)]
+)
+def test_the_sanitizers_cases_reach_the_fast_route(trial, direct_rows, format, heads, rows):
+    assert len(direct_rows(scenes.few_picks(trial, rows, format=format, heads=heads))) < 200
+
+
 def test_independent_picks_go_the_direct_way(trial, direct_rows):
     rows = direct_rows(scenes.neighbours(trial, format="bf16", overlap=0))
     assert rows == list(range(len(rows))) and len(rows) > 1800
