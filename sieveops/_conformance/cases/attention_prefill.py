@@ -26,6 +26,8 @@ _MIXED: dict[str, Any] = {
     "rows": (1, 1205, 700, 0, 1, 803),
     "padding": 9,
 }
+# The formats, heads and rows that reach each prefill route under compute-sanitizer.
+SANITIZED = (("bf16", 8, 1903), ("fp8_ds_mla", 16, 1903), ("fp8_ds_mla", 64, 703), ("fp4_ds_v41", 64, 703))
 
 
 def _picks(t: Trial, lengths: Tensor, overlap: float) -> Tensor:
@@ -139,5 +141,5 @@ _add("fp8_ds_v4/h96/any_scales", neighbours, format="fp8_ds_v4", heads=96, any_s
 _add("fp8_ds_mla_nope/h32/any_scales", neighbours, format="fp8_ds_mla_nope", heads=32, any_scales=True)
 for heads in (8, 64):
     cases.add(f"neighbours/h{heads}/long_requests", FULL, _too_many_keys_to_widen, gpus=1, is_heavy=True, heads=heads)
-for format, heads, rows in (("bf16", 8, 1903), ("fp8_ds_mla", 16, 1903), ("fp8_ds_mla", 64, 703)):
+for format, heads, rows in SANITIZED:
     cases.add(f"neighbours/{format}/h{heads}/some_rows", FULL, _some_rows, format=format, heads=heads, rows=rows)

@@ -27,4 +27,6 @@ class Sm90Backend(CudaBackend):
         super().__init__(_OPS)
 
     def notes(self, combination: Combination) -> tuple[str, ...]:
+        if combination.op == "sparse_attention":
+            return attention.notes(combination)
         return logits.notes(combination) if combination.op in ("indexer_logits", "indexer_topk") else ()

@@ -42,9 +42,7 @@ def test_rows_with_picks_in_common_take_the_fast_route(trial, direct_rows, forma
     assert len(direct_rows(scenes.neighbours(trial, format=format, heads=heads, slots=slots))) < 200
 
 
-@pytest.mark.parametrize(
-    ("format", "heads", "rows"), [("bf16", 8, 1903), ("fp8_ds_mla", 16, 1903), ("fp8_ds_mla", 64, 703)]
-)
+@pytest.mark.parametrize(("format", "heads", "rows"), scenes.SANITIZED)
 def test_the_sanitizers_cases_reach_the_fast_route(trial, direct_rows, format, heads, rows):
     assert len(direct_rows(scenes.few_picks(trial, rows, format=format, heads=heads))) < 200
 

@@ -58,6 +58,12 @@ def objections(combination: Combination) -> list[str]:
     return reasons
 
 
+def notes(combination: Combination) -> tuple[str, ...]:
+    if combination.plain_topk or {"counts", "no_indices"} & combination.features:
+        return ()
+    return ("padding between valid indices takes as long as keys do: list the valid ones first",)
+
+
 def variants() -> Iterator[KernelSpec]:
     layouts = dict.fromkeys(KEY_LAYOUTS.values())
     designs = (few_heads, many_heads, balanced, prefill, refine_lse)
