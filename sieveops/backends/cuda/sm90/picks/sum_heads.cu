@@ -120,6 +120,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPGROUPS == 1 ? 3 : 1
       for (int step = 0; step < STEPS; ++step) {
         matrix::load(keys[step], staged + swizzled(lane_index() % 16, 2 * step + lane_index() / 16));
       }
+      __syncwarp();  // other lanes refill what this one has read
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
