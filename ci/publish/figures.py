@@ -14,6 +14,7 @@ from sieveops.bench.suites import HEADLINE_CONTEXT, SUITES, TRAIN_FORWARD
 _AGAINST_PEERS = ("decode", "prefill", "between")
 _MOST_LOSSES_NAMED = 3
 _NOT_MEASURED = "Not measured yet."
+_CUDNN = "cuDNN, scaled"
 _STATUSES = ("passed", "failed", "declined")
 
 
@@ -65,19 +66,10 @@ class Figures:
         return self._markdown(self._rows(["serving"]), without=("x limit",))
 
     def train(self) -> str:
-        """Runs differ, so cuDNN's times are scaled by our forward's in this run over that in its own."""
-        records, cudnn = [each for each in self._rows(["train"]) if not each.error], self._results.cudnn
-        if not any(each.name != TRAIN_FORWARD for each in records):
+        records, factor = self._beside_cudnn()
+        if not records:
             return _NOT_MEASURED
-        forward = next((each.microseconds for each in records if each.name == TRAIN_FORWARD), None)
-        if not forward:
-            raise ValueError(f"the benchmark has no time for {TRAIN_FORWARD}, by which cuDNN's are scaled")
-        factor = forward / cudnn["our_forward_microseconds"]
-        theirs = {name: time * factor for name, time in cudnn["microseconds"].items()}
-        records = [
-            replace(each, peer="cuDNN, scaled", peer_microseconds=theirs[each.name]) if each.name in theirs else each
-            for each in records
-        ]
+        cudnn = self._results.cudnn
         return (
             f"{self._markdown(records)}\n\nThe peer was {cudnn['method']}. Its times are multiplied by {factor:.2f}, "
             f"the ratio of `{TRAIN_FORWARD}` in this run to its time in that one."
@@ -125,13 +117,18 @@ class Figures:
 
     def _caveats(self) -> str:
         compared, losses = _ranked(self._rows(_AGAINST_PEERS)), self._losses()
-        lines = [f"- We lose in {len(losses) or 'none'} of the {len(compared)} rows that time our CUDA kernels."]
+        lines = [
+            f"- We lose in {len(losses) or 'none'} of the {len(compared)} rows that time our CUDA inference kernels."
+        ]
         if losses:
             lines[0] += " The worst:"
             lines += [f"  - {each.speedup:.2f}: {_in_words(each.name)}" for each in losses[:_MOST_LOSSES_NAMED]]
         batch, *_, speedup, narrowed = self._with_flashinfer()[0]
         lines.append(f"- FlashInfer is not a peer. It would narrow the 16-head step at batch {batch} from {speedup}")
         lines.append(f"  to about {narrowed}.")
+        if trained := [each for each in self._beside_cudnn()[0] if each.peer == _CUDNN]:
+            span = _span("training", trained)
+            lines.append(f"- The [training ops](docs/training.md#time-and-memory) run at {span} of cuDNN's speed.")
         cliffs = _span("the serving suite", self._rows(["serving"]))
         lines.append(
             f"- Awkward forms of a call, such as pages of one token, run at {cliffs} of our best form's speed."
@@ -139,6 +136,21 @@ class Figures:
         if failed := sum(bool(record.error) for record in self._results.bench.records):
             lines.append(f"- {failed} rows failed, and are in none of these figures.")
         return "\n".join(lines)
+
+    def _beside_cudnn(self) -> tuple[list[Record], float]:
+        """The train rows, and cuDNN's scale: as runs differ, our forward's time in this run over that in its own."""
+        records, cudnn = [each for each in self._rows(["train"]) if not each.error], self._results.cudnn
+        if not any(each.name != TRAIN_FORWARD for each in records):
+            return [], 1.0
+        forward = next((each.microseconds for each in records if each.name == TRAIN_FORWARD), None)
+        if not forward:
+            raise ValueError(f"the benchmark has no time for {TRAIN_FORWARD}, by which cuDNN's are scaled")
+        factor = forward / cudnn["our_forward_microseconds"]
+        theirs = {name: time * factor for name, time in cudnn["microseconds"].items()}
+        return [
+            replace(each, peer=_CUDNN, peer_microseconds=theirs[each.name]) if each.name in theirs else each
+            for each in records
+        ], factor
 
     def _with_flashinfer(self) -> list[tuple[object, ...]]:
         """A step's peer, less what FlashInfer saves on its attention."""

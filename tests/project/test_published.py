@@ -53,6 +53,7 @@ def test_train_rows_fill_their_table_beside_cudnns_scaled_times(checkout):
     assert "Not measured yet." in publish({})
     page = publish({"train-forward-h64": 840, "train-backward-h64": 2410, "train-backward-h16-shared": 1000})
     assert "| train-backward-h64 | 2410 | 4820 | 2.00 | cuDNN, scaled |" in page and "by 0.50" in page
+    assert "run at 2.00 of cuDNN's speed" in (checkout / "README.md").read_text(encoding="utf-8")
     assert "| train-backward-h16-shared | 1000 |  |  |  |" in page
     assert set(Results.read(ROOT).cudnn["microseconds"]) < {case.name for case in SUITES["train"]}
     with pytest.raises(SystemExit, match="no time for train-forward-h64"):
