@@ -22,18 +22,21 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// Lane i gets piece i's places in a span.
-INLINE u32 places_in_span(const Params& params, const Slots& slots, int first_slot) {
-  const Piece piece(params, slots.group, lane_index() % GROUP_PIECES);
-  const u32 span = static_cast<u32>(slots.group * params.slots + first_slot) / SPAN;
-  const bool exists = first_slot < slots.end && piece.first_head < params.heads;
-  return exists ? params.scratch.places[(span << params.row_shift) + piece.row_in_group] : 0;
-}
-
-// Lane i gets the key of a span's slot i, or -1 if it is not this block's.
-INLINE int key_in_span(const Params& params, const Slots& slots, int first_slot) {
-  const int slot = first_slot + lane_index() % SPAN;
-  return slot >= slots.begin && slot < slots.end ? params.scratch.union_keys[slots.group * params.slots + slot] : -1;
+// What a warp needs to know once it has multiplied the span at `first_slot`. Lane i gets piece i's places in its next
+// span, and lane 16 + i the key of this one's slot i, or -1 if that is not this block's.
+INLINE u32 look_up_span(const Params& params, const Slots& slots, int first_slot) {
+  const u32 lane = registers::fresh_lane_index(), first_of_group = slots.group * params.slots;
+  const Piece piece(params, slots.group, lane % GROUP_PIECES);
+  const int slot = first_slot + lane % SPAN, next = first_slot + 2 * TILE;
+  const u32* const places =
+      params.scratch.places + (((first_of_group + next) / SPAN << params.row_shift) + piece.row_in_group);
+  const u32* const key = reinterpret_cast<const u32*>(params.scratch.union_keys) + (first_of_group + slot);
+  const bool is_key = lane >= GROUP_PIECES;
+  const bool exists =
+      is_key ? slot >= slots.begin && slot < slots.end : next < slots.end && piece.first_head < params.heads;
+  u32 word = is_key ? -1 : 0;
+  if (exists) word = *(is_key ? key : places);
+  return word;
 }
 
 // A warp's span of a tile. A quad has slot `lane / 4`, and the one 8 further on.
@@ -76,37 +79,43 @@ INLINE void issue_sums(Sums& sums, const u32 (&fragments)[STEPS][4], u32 lines) 
   wgmma::commit();
 }
 
-// A quad has 64 adjacent bytes of a key. Two quads trade so as to send 128 of one key at a time.
-INLINE void send_sums(const Params& params, const Sums& sums, int lanes_key) {
+// Sends the sums of 8 slots. A quad has 64 adjacent bytes of a key; two quads trade so as to send 128 at a time.
+template <bool ALL_EXIST>
+INLINE void send_eight(float* first, float* second, bool has_first, bool has_second, const float* sums, bool is_odd) {
+#pragma unroll
+  for (int channel = 0; channel < SLICE_DIM; channel += 32) {
+    float early[4], late[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* const own = sums + channel / 2 + i / 2 * 4 + i % 2;
+      const float traded = __shfl_xor_sync(FULL_WARP, is_odd ? own[0] : own[8], 4);
+      early[i] = is_odd ? traded : own[0], late[i] = is_odd ? own[8] : traded;
+    }
+    memory::add_if(first + channel, {early[0], early[1], early[2], early[3]}, ALL_EXIST || has_first);
+    memory::add_if(second + channel, {late[0], late[1], late[2], late[3]}, ALL_EXIST || has_second);
+  }
+}
+
+template <int HALF>
+INLINE void send_sums(const Params& params, const Sums& sums, int known) {
   const u32 lane = registers::fresh_lane_index();
   const bool is_odd = lane / 4 % 2;
+  const int holder = GROUP_PIECES + HALF * 8 + lane / 4 - is_odd;
+  const int first_key = __shfl_sync(FULL_WARP, known, holder), second_key = __shfl_sync(FULL_WARP, known, holder + 1);
   float* const slice = params.grad_kv + blockIdx.x * SLICE_DIM + lane % 8 * 4;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int slot = half * 8 + lane / 4 - is_odd;
-    const int first_key = __shfl_sync(FULL_WARP, lanes_key, slot);
-    const int second_key = __shfl_sync(FULL_WARP, lanes_key, slot + 1);
-    float* const first = slice + static_cast<i64>(first_key) * KEY_DIM;
-    float* const second = slice + static_cast<i64>(second_key) * KEY_DIM;
-#pragma unroll
-    for (int channel = 0; channel < SLICE_DIM; channel += 32) {
-      float early[4], late[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* const own = sums + channel / 2 + i / 2 * 4 + half * 2 + i % 2;
-        const float traded = __shfl_xor_sync(FULL_WARP, is_odd ? own[0] : own[8], 4);
-        early[i] = is_odd ? traded : own[0], late[i] = is_odd ? own[8] : traded;
-      }
-      memory::add_if(first + channel, {early[0], early[1], early[2], early[3]}, first_key >= 0);
-      memory::add_if(second + channel, {late[0], late[1], late[2], late[3]}, second_key >= 0);
-    }
-  }
+  float* const first = slice + static_cast<i64>(first_key) * KEY_DIM;
+  float* const second = slice + static_cast<i64>(second_key) * KEY_DIM;
+  // ptxas branches round each addition that has a condition.
+  if (__all_sync(FULL_WARP, (first_key | second_key) >= 0))
+    send_eight<true>(first, second, true, true, sums + HALF * 2, is_odd);
+  else send_eight<false>(first, second, first_key >= 0, second_key >= 0, sums + HALF * 2, is_odd);
 }
 
 INLINE void add_group(const Params& params, const Slots& slots, u8* lines) {
   const int warpgroup = warp::uniform(threadIdx.x / WARPGROUP), in_tile = warp::uniform(threadIdx.x / 32 % 4 * SPAN);
   int tile = slots.origin() + warpgroup * TILE;  // its first slot
-  const u32 first_places = places_in_span(params, slots, tile + in_tile);
+  const u32 first_places = look_up_span(params, slots, tile - 2 * TILE + in_tile);
+  u32 known = look_up_span(params, slots, tile + in_tile);
   __syncthreads();
   load_heads(params, slots.group, blockIdx.x * SLICE_DIM, lines);
   copy::fence_async_proxy();
@@ -117,14 +126,16 @@ INLINE void add_group(const Params& params, const Slots& slots, u8* lines) {
   for (; tile < slots.end; tile += 2 * TILE) {
     u32 fragments[STEPS][4];
     factors.arrange(fragments, params.rows >> 31);
-    const int key = key_in_span(params, slots, tile + in_tile);
-    const u32 next_places = places_in_span(params, slots, tile + 2 * TILE + in_tile);
     Sums sums;
     issue_sums(sums, fragments, shared_address(lines));
     wgmma::wait<0>();
     registers::fence(sums);
-    factors.load(params, slots.group, next_places);
-    send_sums(params, sums, key);
+    // A turn early: were it before the product, ptxas would move it behind, and the factors would wait for it.
+    const u32 next = look_up_span(params, slots, tile + 2 * TILE + in_tile);
+    send_sums<0>(params, sums, known);
+    factors.load(params, slots.group, known);  // into the registers that this has freed
+    send_sums<1>(params, sums, known);
+    known = next;
   }
 }
 
