@@ -128,7 +128,8 @@ class Figures:
         lines.append(f"  to about {narrowed}.")
         if trained := [each for each in self._beside_cudnn()[0] if each.peer == _CUDNN]:
             span = _span("training", trained)
-            lines.append(f"- The [training ops](docs/training.md#time-and-memory) run at {span} of cuDNN's speed.")
+            lines.append(f"- The [training ops](docs/training.md#time-and-memory) run at {span} of cuDNN's speed,")
+            lines.append("  going by its times from another run.")
         cliffs = _span("the serving suite", self._rows(["serving"]))
         lines.append(
             f"- Awkward forms of a call, such as pages of one token, run at {cliffs} of our best form's speed."
