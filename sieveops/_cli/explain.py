@@ -66,7 +66,8 @@ def _call_of(model: Model, args: argparse.Namespace, hardware: Hardware) -> dict
     if args.op == "indexer_topk" and model.top_blocks:
         call["within"] = ints(sample.rows, model.top_blocks)
     if attends:
-        call["value_dim"] = min(model.value_dim, sample.dim)
+        rope = model.dim - model.value_dim
+        call["value_dim"] = max(min(model.value_dim, sample.dim), sample.dim - rope)
         if model.sink:
             call["sink"] = floats(sample.heads)
         if model.window:

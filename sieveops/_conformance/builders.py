@@ -24,6 +24,7 @@ from sieveops._data.formats import FORMATS
 from sieveops.conformance import oracle
 
 BF16, FP16, FP32 = FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+VALUE_DIMS = {160: 128, 576: 512, 1088: 1024}  # by the width of a model's keys
 
 
 def store(

@@ -42,6 +42,7 @@ class Case:
         backend: what runs the row, unless the command names a backend.
         label: names a row that its shape does not, or a baseline.
         baseline: another form of the same work, whose time on our own ops stands in the peer's place.
+        dim, value_dim: the widths of an "attention" row's keys and values, if they are not DeepSeek's.
     """
 
     op: Op | TrainingOp
@@ -70,6 +71,8 @@ class Case:
     has_peer: bool = True
     label: str = ""
     baseline: "Case | None" = None
+    dim: int | None = None
+    value_dim: int | None = None
 
     @property
     def name(self) -> str:

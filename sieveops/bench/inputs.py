@@ -51,9 +51,11 @@ class Inputs:
     @property
     def picks(self) -> dict[str, Any]:
         """The arguments that tell `sparse_attention` what to read."""
+        values = {"value_dim": self.case.value_dim} if self.case.value_dim else {}
         if self.case.picks in ("shared", "all"):
-            return {"indices": self.positions, "batch": self.batch}
-        return {"indices": self.slots, "batch": None, "counts": self.lengths if self.case.picks == "counted" else None}
+            return {"indices": self.positions, "batch": self.batch, **values}
+        counts = self.lengths if self.case.picks == "counted" else None
+        return {"indices": self.slots, "batch": None, "counts": counts, **values}
 
     def keys_at(self, positions: Tensor) -> dict[str, Any]:
         """The arguments that give a step's attention its picks, and any window."""
@@ -74,15 +76,15 @@ class Pools:
         self.device = device
         self.most_bytes = _TILE_BYTES if compiling_only else _POOL_BYTES
         self.most_calls = 1 if compiling_only or device.type == "cpu" else _MAX_CALLS
-        self._planes: dict[bool, tuple[str, Tensor]] = {}
+        self._planes: dict[bool, tuple[tuple[str, int | None], Tensor]] = {}
 
-    def take(self, format: str, num_pages: int, page_size: int = PAGE_SIZE) -> PagedCache:
+    def take(self, format: str, num_pages: int, page_size: int = PAGE_SIZE, dim: int | None = None) -> PagedCache:
         is_index = find_format(format).role == "index"
-        held, plane = self._planes.pop(is_index, ("", None))
-        if plane is None or held != format or plane.shape[1] != page_size or len(plane) < num_pages:
+        held, plane = self._planes.pop(is_index, (None, None))
+        if plane is None or held != (format, dim) or plane.shape[1] != page_size or len(plane) < num_pages:
             plane = None  # frees it before its successor is allocated
-            plane = _random_plane(format, num_pages, page_size, self.device)
-        self._planes[is_index] = (format, plane)
+            plane = _random_plane(format, num_pages, page_size, self.device, dim)
+        self._planes[is_index] = ((format, dim), plane)
         return PagedCache(format, plane[:num_pages])
 
 
@@ -128,7 +130,7 @@ def make_inputs(case: Case, pools: Pools) -> list[Inputs]:
             batch=[Batch(lengths, max_length=case.context)] * calls,
         )
     if case.attends:
-        cache = pools.take(case.format, num_pages, case.page_size)
+        cache = pools.take(case.format, num_pages, case.page_size, case.dim)
         deal(q=_normal((calls, case.rows, case.heads, cache.dim), device), cache=[cache] * calls)
     if case.attends and not case.scores_keys and case.picks != "all":
         positions = _positions(case, calls, lengths)
@@ -170,7 +172,7 @@ def _count_calls(case: Case) -> int:
     read += 2 * case.rows * case.index_heads * INDEX_DIM if case.op == "quantize_query" else 0
     read += sum(case.seq_lens) * token_bytes(case.index_format) if case.scores_keys else 0
     keys = sum(case.seq_lens) if case.picks == "all" else case.rows * case.k
-    read += keys * token_bytes(case.format) if case.attends else 0
+    read += keys * token_bytes(case.format, case.dim) if case.attends else 0
     return min(max(math.ceil(COLD_BYTES / read), _MIN_DECODE_CALLS), _MAX_CALLS)
 
 
@@ -212,10 +214,10 @@ def _normal(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
-def _random_plane(format: str, num_pages: int, page_size: int, device: torch.device) -> Tensor:
+def _random_plane(format: str, num_pages: int, page_size: int, device: torch.device, dim: int | None = None) -> Tensor:
     """Repeats a random tile. It is written without `store`, so that a broken backend cannot spoil the inputs."""
     tile_pages = min(num_pages, _TILE_BYTES // (page_size * token_bytes(format)))
-    tile = PagedCache.zeros(format, tile_pages, page_size, dim=row_dim(format), device=device)
+    tile = PagedCache.zeros(format, tile_pages, page_size, dim=row_dim(format, dim), device=device)
     layout, fields = tile.layout, tile.fields
     for field, view in ((layout.values, fields.values), (layout.rope, fields.rope)):
         if field is None or view is None:

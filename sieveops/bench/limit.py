@@ -12,12 +12,12 @@ _EMPTY_KERNEL_MICROSECONDS = 1.2
 _VALUE_DIM = 512
 
 
-def row_dim(format: str) -> int:
-    return (find_format(format).dims or (576,))[0]
+def row_dim(format: str, dim: int | None = None) -> int:
+    return dim or (find_format(format).dims or (576,))[0]
 
 
-def token_bytes(format: str) -> int:
-    return find_format(format).layout(row_dim(format)).bytes_per_token
+def token_bytes(format: str, dim: int | None = None) -> int:
+    return find_format(format).layout(row_dim(format, dim)).bytes_per_token
 
 
 def limit_of(case: Case) -> float | None:
@@ -52,8 +52,9 @@ def _ops(case: Case) -> list[tuple[int, float]]:
         most = case.max_length if case.picks == "all" else case.k
         # A request's rows may all pick the same keys, but a prefill's cover about all of its context.
         keys = sum(length if case.is_prefill else min(length, most) for length in case.seq_lens)
-        widths = case.heads * (row_dim(case.format) + _VALUE_DIM)
-        moved = keys * token_bytes(case.format) + 2 * case.rows * widths + (0 if case.picks == "all" else picks_bytes)
+        widths = case.heads * (row_dim(case.format, case.dim) + (case.value_dim or _VALUE_DIM))
+        moved = keys * token_bytes(case.format, case.dim) + 2 * case.rows * widths
+        moved += 0 if case.picks == "all" else picks_bytes
         ops.append((moved, 2 * widths * sum(min(length, most) for length in lengths) / _BF16_FLOP_PER_MICROSECOND))
     return ops
 

@@ -85,7 +85,7 @@ def _serving() -> list[Case]:
     ]
 
 
-def _models() -> list[Case]:
+def _v41() -> list[Case]:
     """What DeepSeek V4.1's own formats and candidate blocks save."""
     indexer = Case("indexer_topk", 32, context=256 << 10, index_heads=32, k=512, label="without blocks")
     step = replace(indexer, op="step", context=128 << 10, heads=8)
@@ -94,6 +94,22 @@ def _models() -> list[Case]:
     return [
         replace(on_fp4, label="v41-step", baseline=on_fp8),
         replace(indexer, within=2048, label="v41-within", baseline=indexer),
+    ]
+
+
+def _other_widths() -> list[Case]:
+    """No peer takes A.X K2's keys, or those of dots3-note's sliding windows."""
+    plain = Case("attention", format="bf16", picks="shared", label="fallback")
+    models = {
+        "axk2": replace(plain, heads=32, dim=160, value_dim=128),
+        "dots3-window": replace(plain, heads=64, dim=1088, value_dim=1024, context=512, picks="all"),
+    }
+    return [
+        replace(
+            case, label=f"{name}-{'t' if case.is_prefill else 'b'}{case.rows}", baseline=replace(case, backend="triton")
+        )
+        for name, model in models.items()
+        for case in (*_grid(model, batch=_FEWER_BATCHES), replace(model, rows_each=512))
     ]
 
 
@@ -161,7 +177,7 @@ SUITES = {
     "decode": _decode(),
     "prefill": _prefill(),
     "serving": _serving(),
-    "models": _models(),
+    "models": _v41() + _other_widths(),
     "between": _between(),
     "scaling": _scaling(),
     "triton": _triton(),

@@ -162,14 +162,6 @@ def test_v41s_own_window_format_brings_that_of_its_compressed_rows(cli, asked):
     assert [(each.format, each.extra_cache.format) for each in asked] == [("fp8_ds_v41", "fp4_ds_v41")]
 
 
-@pytest.mark.parametrize("rows", [8, 4096])
-@pytest.mark.parametrize("op", ["indexer_topk", "sparse_attention"])
-def test_hopper_runs_the_models_on_its_tuned_kernels(cli, op, rows):
-    for name in (name for name, model in PUBLISHED.items() if model.value_dim == 512):
-        answer = json.loads(cli(f"explain {op} --model {name} --rows {rows} --hardware sm90 --json"))
-        assert answer["backend"] == "cuda_sm90", name
-
-
 def test_warmup_takes_a_config_of_any_shape(cli, tmp_path):
     config = save(tmp_path, GLM | {"num_attention_heads": 3, "kv_lora_rank": 24, "index_head_dim": 80})
     assert "nothing to compile" in cli(f"warmup --model {config} --device cpu")

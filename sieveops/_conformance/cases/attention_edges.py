@@ -30,16 +30,16 @@ def _natural_log(t: Trial) -> None:
     compare.exact(largest, torch.zeros_like(largest), "max")
 
 
-def _empty_rows(t: Trial, k: int, heads: int) -> Call:
+def empty_rows(t: Trial, k: int, heads: int, **params: Any) -> Call:
     """Rows that are empty by their length, by their indices and by their count, with every kind of sink."""
-    call = attention(t, lengths=(0, k, k, k), k=k, heads=heads, returns="lse,max")
+    call = attention(t, lengths=(0, k, k, k), k=k, heads=heads, returns="lse,max", **params)
     call["indices"][1] = -1
     sinks = t.floats([-math.inf, 0, 1e4, math.inf, -1e4, 90, -90, 1])
     return call.but(counts=t.ints([k, k, 0, k]), sink=sinks.repeat(heads // 8), plain_topk=False)
 
 
-cases.add("empty_rows", SMALL, _empty_rows, k=32, heads=8)
-cases.add("empty_rows/k2048", QUICK, _empty_rows, k=2048, heads=64)
+cases.add("empty_rows", SMALL, empty_rows, k=32, heads=8)
+cases.add("empty_rows/k2048", QUICK, empty_rows, k=2048, heads=64)
 
 
 def _one_token(t: Trial, format: str, k: int, column: int) -> None:
@@ -72,14 +72,14 @@ cases.add("garbage/indices/int64", SMALL, _garbage_indices, slots=False)
 cases.add("garbage/slots/int64", QUICK, _garbage_indices, slots=True)
 
 
-def _ramp(t: Trial, first: float, last: float, rows: int) -> Call:
+def _ramp(t: Trial, first: float, last: float, rows: int, dim: int) -> Call:
     """Scores run from `first` to `last` along the indices, so the running maximum always moves, or never does."""
-    cache, slots = empty_cache(t, "fp8_ds_mla", 33, 64), t.arange(2048) + 64
-    keys, q = t.normal(2048, 576), t.normal(rows, 64, 576)
+    cache, slots = empty_cache(t, "fp8_ds_mla" if dim == 576 else "bf16", 33, 64, dim), t.arange(2048) + 64
+    keys, q = t.normal(2048, dim), t.normal(rows, 64, dim)
     keys[:, -1], q[..., -1] = torch.linspace(first, last, 2048, device=t.home), 32
     oracle.store(cache, keys, slots)
     arguments = {"indices": slots.expand(rows, -1), "scale": 1 / 32, "batch": None, "return_lse": True}
-    return Call(ops.sparse_attention, q=q.to(BF16), cache=cache, **arguments)
+    return Call(ops.sparse_attention, q=q.to(BF16), cache=cache, value_dim=build.VALUE_DIMS[dim], **arguments)
 
 
 for name, first, last in (
@@ -89,8 +89,9 @@ for name, first, last in (
     ("very_negative", -3000, -3000),
     ("very_positive", 3000, 3000),
 ):
-    cases.add(f"softmax/{name}", QUICK, _ramp, first=first, last=last, rows=1)
-    cases.add(f"softmax/{name}/unsplit", FULL, _ramp, 1, first=first, last=last, rows=140)
+    for group, dim in (("softmax", 576), ("narrow/softmax", 160), ("wide/softmax", 1088)):
+        cases.add(f"{group}/{name}", QUICK, _ramp, first=first, last=last, rows=1, dim=dim)
+        cases.add(f"{group}/{name}/unsplit", FULL, _ramp, 1, first=first, last=last, rows=140, dim=dim)
 
 
 @cases.define("softmax/cancelling_splits", QUICK)
@@ -140,7 +141,7 @@ def _empty_table(t: Trial) -> Call:
     return with_batch(call, block_table=call["batch"].block_table[:, :0])
 
 
-def _batch_invariant(t: Trial, **params: Any) -> None:
+def batch_invariant(t: Trial, **params: Any) -> None:
     call = attention(t, batch_invariant=True, kind="paged", **params)
     together, batch, count = t.check(call), call["batch"], len(call["q"])
     for rows in (slice(0, 1), slice(count - 1, count), slice(1, count // 2 + 1)):
@@ -149,13 +150,13 @@ def _batch_invariant(t: Trial, **params: Any) -> None:
         same_results(t.run(part), [each[rows] for each in together], f"of rows {rows.start}:{rows.stop} alone")
 
 
-cases.add("batch_invariant", SMALL, _batch_invariant, lengths=(150, 40, 70), heads=8)
-cases.add("batch_invariant/k2048", QUICK, _batch_invariant, lengths=uneven(5, 5000), k=2048, heads=64)
-cases.add("batch_invariant/no_indices", QUICK, _batch_invariant, lengths=(700, 100, 1500, 30), pattern="all")
+cases.add("batch_invariant", SMALL, batch_invariant, lengths=(150, 40, 70), heads=8)
+cases.add("batch_invariant/k2048", QUICK, batch_invariant, lengths=uneven(5, 5000), k=2048, heads=64)
+cases.add("batch_invariant/no_indices", QUICK, batch_invariant, lengths=(700, 100, 1500, 30), pattern="all")
 for heads in (16, 128):
     params = {"lengths": uneven(140, 5000), "k": 2048, "heads": heads}
-    cases.add(f"batch_invariant/h{heads}_t140", QUICK, _batch_invariant, 1, **params)
-cases.add("batch_invariant/t600", FULL, _batch_invariant, 1, lengths=uneven(600, 700), k=512, format="bf16")
+    cases.add(f"batch_invariant/h{heads}_t140", QUICK, batch_invariant, 1, **params)
+cases.add("batch_invariant/t600", FULL, batch_invariant, 1, lengths=uneven(600, 700), k=512, format="bf16")
 
 
 def _many_requests(t: Trial, requests: int) -> None:

@@ -23,10 +23,12 @@ _QUERY_DTYPES = {"fp8_ds_mla": BF16, "bf16": BF16, "fp16": FP16, "fp32": FP32}
 
 
 def _attention_over(t: Trial, format: str, q: torch.Tensor, keys: torch.Tensor) -> Call:
-    cache, slots = empty_cache(t, format, len(keys) // 64 + 2, 64), t.arange(len(keys)) + 64
+    count, dim = keys.shape
+    cache, slots = empty_cache(t, format, count // 64 + 2, 64, dim), t.arange(count) + 64
     oracle.store(cache, keys, slots)
     arguments = {"indices": slots.expand(len(q), -1), "scale": _SCALE, "batch": None, "return_lse": True}
-    return Call(ops.sparse_attention, q=q.to(_QUERY_DTYPES[format]), cache=cache, **arguments)
+    q = q.to(_QUERY_DTYPES[format])
+    return Call(ops.sparse_attention, q=q, cache=cache, value_dim=build.VALUE_DIMS[dim], **arguments)
 
 
 def _cancelling_products(t: Trial, format: str, heads: int, k: int, aligned: bool) -> Call:
@@ -51,20 +53,20 @@ def _large_scores(t: Trial, format: str, heads: int) -> Call:
     return _attention_over(t, format, q, keys)
 
 
-def _subnormal_weights(t: Trial, format: str, gap: float) -> Call:
+def _subnormal_weights(t: Trial, format: str, gap: float, dim: int) -> Call:
     """The best key has no value, so the output comes from weights that q's type can barely hold."""
-    keys, q = t.normal(512, 576) * _LARGE, t.full(0, 2, 16, 576)
+    keys, q = t.normal(512, dim) * _LARGE, t.full(0, 2, 16, dim)
     keys[0], keys[1:, -1], q[..., -1] = 0, -gap - 3 * t.uniform(511), 1 / _SCALE
     return _attention_over(t, format, q, keys)
 
 
-def _subnormal_outputs(t: Trial, format: str, magnitude: float) -> Call:
-    return _attention_over(t, format, t.normal(2, 16, 576), t.normal(128, 576) * magnitude)
+def _subnormal_outputs(t: Trial, format: str, magnitude: float, dim: int) -> Call:
+    return _attention_over(t, format, t.normal(2, 16, dim), t.normal(128, dim) * magnitude)
 
 
-def _heavy_sink(t: Trial, heads: int) -> Call:
+def _heavy_sink(t: Trial, heads: int, dim: int) -> Call:
     """From head to head the sink takes the output from fp32's normal range to nothing."""
-    call = _attention_over(t, "bf16", t.normal(2, heads, 576) / _LARGE, t.normal(128, 576) * _LARGE)
+    call = _attention_over(t, "bf16", t.normal(2, heads, dim) / _LARGE, t.normal(128, dim) * _LARGE)
     return call.but(sink=torch.linspace(85, 115, heads, device=t.home))
 
 
@@ -82,13 +84,13 @@ for format in _QUERY_DTYPES:
                 name, size, _cancelling_products, format=format, heads=heads, k=512, aligned=signs != "random"
             )
         attention.add(f"precision/large_scores/{format}/h{heads}", size, _large_scores, format=format, heads=heads)
-for format, gap, magnitude in (("fp16", 15, 1e-7), ("bf16", 86, 1e-38)):
-    attention.add(f"precision/subnormal_weights/{format}", QUICK, _subnormal_weights, format=format, gap=gap)
-    attention.add(
-        f"precision/subnormal_outputs/{format}", QUICK, _subnormal_outputs, format=format, magnitude=magnitude
-    )
-for heads in (16, 128):
-    attention.add(f"precision/heavy_sink/h{heads}", QUICK, _heavy_sink, heads=heads)
+for group, dim in (("precision", 576), ("narrow/precision", 160), ("wide/precision", 1088)):
+    for format, gap, magnitude in (("fp16", 15, 1e-7), ("bf16", 86, 1e-38)):
+        params: dict[str, Any] = {"format": format, "dim": dim}
+        attention.add(f"{group}/subnormal_weights/{format}", QUICK, _subnormal_weights, gap=gap, **params)
+        attention.add(f"{group}/subnormal_outputs/{format}", QUICK, _subnormal_outputs, magnitude=magnitude, **params)
+    for heads in (16, 128):
+        attention.add(f"{group}/heavy_sink/h{heads}", QUICK, _heavy_sink, heads=heads, dim=dim)
 for name, scale in (("negative", -0.08), ("zero", 0.0), ("below_fp32", 1e-50)):
     attention.add(f"scale/{name}", SMALL if scale < 0 else QUICK, _odd_scale, scale=scale)
     attention.add(f"scale/{name}/bf16", QUICK, _odd_scale, scale=scale, format="bf16", heads=64, returns="lse,max")

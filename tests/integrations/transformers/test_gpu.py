@@ -27,8 +27,9 @@ FULL = {
     "deepseek_v32": FULL_MLA,
     "glm_moe_dsa": FULL_MLA,
     "hy_v4": FULL_MLA,
-    "axk2": FULL_MLA,
+    "axk2": FULL_MLA | {"kv_lora_rank": 128, "qk_rope_head_dim": 32, "index_n_heads": 16},
     "mistral_large4": FULL_MLA,
+    "dots3_note": FULL_MLA | {"head_dim": 76, "sliding_window": 513, "swa_kv_lora_rank": 1024, "swa_head_dim": 78},
     "glm5_next": FULL_MLA | {"qk_rope_head_dim": 0},
     "deepseek_v4": FULL_ROWS | {"head_dim": 512, "index_topk": 128, "sliding_window": 128},
 }
@@ -60,7 +61,8 @@ def test_generate_with_a_static_cache_replays_cuda_graphs(family, prefill_chunk_
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("family", FULL)
 def test_bf16_teacher_forced_logits_agree_on_cuda_sm90(family, fp8, monkeypatch):
-    exact, ours = make_pair(family, fp8=fp8, **FULL[family])
+    shapes = FULL_MLA if fp8 and family == "axk2" else FULL[family]  # no fp8 format has its own width
+    exact, ours = make_pair(family, fp8=fp8, **shapes)
     stock, ours = copy.deepcopy(exact).to("cuda", torch.bfloat16), ours.to("cuda", torch.bfloat16)
     backends = {}
     for op in (so.store, so.indexer_topk, so.sparse_attention):

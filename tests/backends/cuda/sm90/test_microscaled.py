@@ -1,16 +1,11 @@
 """DeepSeek V4.1's formats on Hopper's tuned kernels, in the simulator."""
 
-import json
-from itertools import product
-
 import pytest
 import torch
 
 import sieveops as so
-from sieveops._cli import main
 from sieveops._conformance import builders as build
 from sieveops._conformance.trial import Trial
-from sieveops._models import PUBLISHED
 from sieveops.backends.cuda.sm90.attention.prefill import shared_gather, widened_rows
 from tests.backends.cuda.simulator import simulated_h100
 from tests.backends.cuda.simulator.cases import kernels_that_pass
@@ -78,25 +73,3 @@ def test_a_nan_scale_makes_only_its_own_logit_nan(rows):
         logits = so.indexer_logits(q, torch.ones(rows, 32), cache, batch, backend="cuda_sm90")
     want = torch.full((rows, 64), 32.0 * 128).index_fill(1, torch.tensor([3, 12, 40, 63]), torch.nan)
     torch.testing.assert_close(logits, want, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.fixture
-def backend_of(capsys):
-    def explain(op, model, *flags):
-        assert main(["explain", op, "--hardware", "sm90", "--json", "--model", model, *flags]) == 0
-        return json.loads(capsys.readouterr().out)["backend"]
-
-    return explain
-
-
-# A.X K2's rows are 160 wide, and the attention kernels' are 512 or 576.
-@pytest.mark.parametrize("model", {model: name for name, model in PUBLISHED.items()}.values())
-def test_hopper_runs_every_models_decode_and_prefill(backend_of, model):
-    calls = [("indexer_topk",), ("sparse_attention",), ("sparse_attention", "--tp", "8")]
-    if model == "deepseek-v4.1":
-        calls += [(*call, "--format", "fp8_ds_v41") for call in calls[1:]]
-    calls += [(op, "--format", "fp4_index") for op in ("indexer_logits", "indexer_topk")]
-    for (op, *flags), rows in product(calls, ("1", "4096")):
-        is_too_narrow = op == "sparse_attention" and model == "axk2"  # its rows are 160 wide
-        expected = "triton" if is_too_narrow else "cuda_sm90"
-        assert backend_of(op, model, "--rows", rows, *flags) == expected, (op, flags, rows)

@@ -14,8 +14,8 @@ from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.launch import address, load
 from sieveops.backends.cuda.params import Fill
 from sieveops.backends.cuda.partition import Partition, prepared_by_partition
-from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, prefill, refine_lse
-from sieveops.backends.cuda.sm90.attention.key_layout import KEY_DIMS, KEY_LAYOUTS, TAIL_DIM, VALUE_DIM, holds_fp4
+from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, prefill, refine_lse, slices
+from sieveops.backends.cuda.sm90.attention.key_layout import KEY_LAYOUTS, VALUE_DIM, WIDTHS, holds_fp4
 from sieveops.backends.cuda.sm90.attention.plan import GROUPS, HEAD_ROWS, KEY_SOURCE, PARAMS, Shape
 from sieveops.backends.cuda.sm90.attention.schedule import schedule
 from sieveops.dispatch import Combination, SparseAttentionCall
@@ -46,10 +46,10 @@ def objections(combination: Combination) -> list[str]:
     reasons = []
     if combination.dtype != keys.operand.dtype:
         reasons.append(f"needs q in {keys.operand.dtype} on format {cache.format}, got {combination.dtype}")
-    if combination.dim not in KEY_DIMS:
-        reasons.append(f"needs keys 512 or 576 wide, got {combination.dim}")
-    if combination.value_dim != VALUE_DIM:
-        reasons.append(f"needs value_dim {VALUE_DIM}, got {combination.value_dim}")
+    if combination.dim not in WIDTHS:
+        reasons.append(f"needs keys 160, 512, 576 or 1088 wide, got {combination.dim}")
+    elif combination.value_dim != (value_dim := WIDTHS[combination.dim][0]):
+        reasons.append(f"needs value_dim {value_dim} on keys {combination.dim} wide, got {combination.value_dim}")
     if extra and KEY_LAYOUTS.get((extra.format, VALUE_DIM)) != keys:
         alike = " or ".join(name for (name, dim), each in KEY_LAYOUTS.items() if (dim, each) == (VALUE_DIM, keys))
         reasons.append(f"needs extra_cache in {alike} beside a cache in {cache.format}, got {extra.format}")
@@ -65,18 +65,21 @@ def notes(combination: Combination) -> tuple[str, ...]:
 
 
 def variants() -> Iterator[KernelSpec]:
-    layouts = dict.fromkeys(KEY_LAYOUTS.values())
-    designs = (few_heads, many_heads, balanced, prefill, refine_lse)
-    return (spec for keys in layouts for design in designs for spec in design.variants(keys))
+    for keys in dict.fromkeys(KEY_LAYOUTS.values()):
+        designs = (slices,) if keys.is_sliced else (few_heads, many_heads, balanced, prefill)
+        for design in (*designs, refine_lse):
+            yield from design.variants(keys)
 
 
 @prepared_by_partition
 def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAttentionCall], None]:
     q, rope, out = call.q, call.q_rope, call.out
-    if _needs_copy(q) or _needs_copy(out) or (rope is not None and (rope.shape[2] != TAIL_DIM or _needs_copy(rope))):
+    keys = KEY_LAYOUTS[call.cache.format, call.dim]
+    is_rope_awkward = rope is not None and (rope.shape[2] != keys.tail_dim or _needs_copy(rope))
+    if _needs_copy(q) or _needs_copy(out) or is_rope_awkward:
         return _run_on_copies
     rows, heads, dim = q.shape
-    tail_offset = 2 * (dim - TAIL_DIM)
+    tail_offset = 2 * (dim - keys.tail_dim)
     fill_q, fill_tail, fill_out = (
         HEAD_ROWS.partial(row_stride=each.stride(0), head_stride=each.stride(1))
         for each in (q, q if rope is None else rope, out)
@@ -84,7 +87,7 @@ def run(call: SparseAttentionCall, partition: Partition) -> Callable[[SparseAtte
     fill_sources = [_prepare_source(source, rows) for source in call.sources]
     columns = sum(map(_most_keys, call.sources))
     may_be_skewed = any(_may_be_skewed(source, rows) for source in call.sources)
-    shape = Shape(KEY_LAYOUTS[call.cache.format, call.dim], rows, heads, columns, partition, may_be_skewed)
+    shape = Shape(keys, rows, heads, columns, partition, may_be_skewed)
     parts = schedule(shape, call.batch_invariant)
     workers = parts[-1][1].workers
     route = None if workers else prefill.prepare(call, shape._replace(rows=len(parts[0][0])), parts[0][1])

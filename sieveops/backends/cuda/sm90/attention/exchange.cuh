@@ -1,5 +1,5 @@
-// How the blocks that split a row add up their fp32 sums. Each kernel cuts those into 64 pieces, which the blocks own
-// in turn. Every block sends each piece to its owner, which adds them in the order of the senders.
+// How the blocks that split a row add up their fp32 sums. Each kernel cuts those into pieces, which the blocks own in
+// turn. Every block sends each piece to its owner, which adds them in the order of the senders.
 //
 // The network between SMs is the bound. Stores cross it faster than loads, and a store to the sender itself takes as
 // long as any. Warps must aim at different blocks at a time, or they queue at one.
@@ -14,7 +14,7 @@ struct Route {
   u32 owner, slot;
 
   INLINE Route(u32 piece, u32 splits, u32 sender) {
-    const u32 reciprocal = static_cast<u32>(__fdividef(4096.0f, splits)) + 1;  // exact enough for 64 pieces
+    const u32 reciprocal = static_cast<u32>(__fdividef(4096.0f, splits)) + 1;  // exact enough for 256 pieces
     const u32 first = (piece * reciprocal >> 12) * splits;
     owner = piece - first, slot = first + sender;
   }

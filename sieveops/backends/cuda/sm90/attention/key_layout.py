@@ -10,7 +10,8 @@ from sieveops.backends.cuda import codec
 
 VALUE_DIM = 512
 TAIL_DIM = 64
-KEY_DIMS = (VALUE_DIM + TAIL_DIM, VALUE_DIM)
+# By a key's width: its values, and the part of a query that `q_rope` may hold without a copy.
+WIDTHS = {160: (128, 32), 512: (VALUE_DIM, TAIL_DIM), 576: (VALUE_DIM, TAIL_DIM), 1088: (1024, 64)}
 
 # What the kernels' widening is unrolled for: the e4m3 dimensions, the scales' element and group, and their own section.
 _SCALINGS = ((VALUE_DIM, Elements.FP32, 128, 0), (VALUE_DIM - TAIL_DIM, Elements.UE8M0, 64, 8))
@@ -32,13 +33,26 @@ class KeyLayout(NamedTuple):
     microscaled: bool = False
 
     @property
+    def is_sliced(self) -> bool:
+        """Whether `slices` serves such keys, in place of all the other designs."""
+        return self.value_dim != VALUE_DIM
+
+    @property
+    def value_dim(self) -> int:
+        return WIDTHS[self.key_dim][0]
+
+    @property
+    def tail_dim(self) -> int:
+        return WIDTHS[self.key_dim][1]
+
+    @property
     def widened(self) -> "KeyLayout":
         """Such keys in 16 bits."""
         return KeyLayout(self.key_dim, self.operand)
 
     @property
     def defines(self) -> tuple[tuple[str, int | str], ...]:
-        pairs = self._asdict().items()
+        pairs = (*self._asdict().items(), ("value_dim", self.value_dim), ("tail_dim", self.tail_dim))
         return tuple((name.upper(), each if isinstance(each, int) else codec.constant(each)) for name, each in pairs)
 
 
@@ -72,7 +86,7 @@ def key_layout(layout: Layout, key_dim: int) -> KeyLayout | None:
 
 
 def _served() -> dict[tuple[str, int], KeyLayout]:
-    layouts = {(name, dim): spec.layout(spec.dim_for(dim)) for name, spec in FORMATS.items() for dim in KEY_DIMS}
+    layouts = {(name, dim): spec.layout(spec.dim_for(dim)) for name, spec in FORMATS.items() for dim in WIDTHS}
     found = {key: key_layout(layout, key[1]) for key, layout in layouts.items() if key[1] in layout.widths}
     return {key: keys for key, keys in found.items() if keys}
 

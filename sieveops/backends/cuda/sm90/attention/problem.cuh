@@ -1,9 +1,10 @@
-// What both attention kernels are given, and which part of it a block takes.
+// What the attention kernels are given, and which part of it a block takes.
 //
 // A task is one query row and one group of heads. A cluster takes a task, and its blocks deal the tiles of keys out in
 // turn. key_layout.py derives a variant's macros from the format's description:
 //
-//   KEY_DIM               512, or 576 with a rope after the values
+//   KEY_DIM, VALUE_DIM    of a key, and of its values, which a rope may follow
+//   TAIL_DIM              a query's last dimensions, which may lie in a tensor of their own
 //   FP8_DIM               how many leading dimensions are e4m3; a token's record begins with them
 //   OPERAND, PLAIN_OFFSET the 16-bit element of the other dimensions and of the queries, and where the former lie
 //   SCALE_ELEMENT         of the scales, each of which covers SCALE_DIM dimensions
@@ -33,8 +34,6 @@ constexpr bool BALANCED = Tasks::TASKS == Tasks::balanced_rows;
 constexpr bool LISTED = Tasks::TASKS != Tasks::range_of_rows && !BALANCED;
 constexpr bool GROUPED = Tasks::TASKS == Tasks::listed_groups;
 
-constexpr int VALUE_DIM = 512;
-constexpr int TAIL_DIM = 64;  // a query's last dimensions, which may lie in a tensor of their own
 constexpr bool ROPE = KEY_DIM > VALUE_DIM;
 constexpr bool QUANTIZED = FP8_DIM > 0;
 constexpr bool SCALES_APART = SCALE_SECTION_BYTES > 0;

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads
+from sieveops.backends.cuda.sm90.attention import balanced, few_heads, many_heads, slices
 from sieveops.backends.cuda.sm90.attention.plan import Plan, Shape
 
 # Balancing costs 4 to 10 us, which is worth it where one block could be left with this many columns.
@@ -14,6 +14,8 @@ Schedule = tuple[tuple[range, Plan], ...]  # each launch's rows and plan
 
 @lru_cache(maxsize=4096)
 def schedule(shape: Shape, batch_invariant: bool) -> Schedule:
+    if shape.keys.is_sliced:
+        return ((range(shape.rows), slices.invariant_plan(shape) if batch_invariant else _sliced_plan(shape)),)
     if batch_invariant:
         return ((range(shape.rows), (few_heads if shape.heads <= 32 else many_heads).invariant_plan(shape)),)
     whole = _fastest(shape, range(shape.rows))
@@ -32,7 +34,19 @@ def schedule(shape: Shape, batch_invariant: bool) -> Schedule:
 
 def _needs_balance(shape: Shape, plan: Plan) -> bool:
     is_spread = plan.splits >= _WIDE_SPLIT and plan.blocks <= shape.partition.sms
-    return shape.may_be_skewed and not is_spread and shape.columns >= _COLUMNS_TO_BALANCE * plan.splits
+    return _may_overload_a_block(shape, plan) and not is_spread
+
+
+def _may_overload_a_block(shape: Shape, plan: Plan) -> bool:
+    return shape.may_be_skewed and shape.columns >= _COLUMNS_TO_BALANCE * plan.splits
+
+
+def _sliced_plan(shape: Shape) -> Plan:
+    """That kernel has no balanced launch, so rows that may be skewed are split widely instead."""
+    return min(
+        slices.plans(shape),
+        key=lambda plan: (_may_overload_a_block(shape, plan) and plan.splits < _WIDE_SPLIT, plan.microseconds),
+    )
 
 
 def _fastest(shape: Shape, rows: range) -> tuple[range, Plan]:

@@ -45,7 +45,7 @@ INLINE int count_tiles(const Params& params, const Task& task, Shared& shared) {
   for (int which = 0; which < params.num_sources; ++which) {
     const KeySource& source = params.sources[which];
     const int* const indices = source.indices ? source.indices + task.row * source.index_stride : nullptr;
-    const u32 last = last_position(params, source, indices);
+    const u32 last = last_position<FEWEST_COLUMNS_TO_TRIM>(params, source, indices);
     const RowView view = view_row(source.batch, task.row);
     const u32 columns = trim_padding(source, indices, columns_of(source, view, task.row), view.length, last,
                                      shared.used_by_score_warp, SCORE_BARRIER);

@@ -1,6 +1,7 @@
 // The producer warps: each turns its share of every tile's positions into addresses, and copies those keys' records.
 #pragma once
-#include "sm90/attention/few_heads/padding.cuh"
+#include "sm90/attention/few_heads/shared.cuh"
+#include "sm90/attention/padding.cuh"
 
 constexpr int KEYS_PER_PRODUCER = TILE / PRODUCERS;
 constexpr int TILES_PER_LOOKUP = 32 / KEYS_PER_PRODUCER;  // each lane looks up one key of one of them
@@ -103,7 +104,7 @@ INLINE void produce_source(const Params& params, const Task& task, int which, Sh
   const RowInputs inputs(source, task.row, column);
   const int position = inputs.position(column, source.width);
   int later = inputs.position(column + stride, source.width);
-  const u32 last = last_position(params, source, inputs.indices);
+  const u32 last = last_position<FEWEST_COLUMNS_TO_TRIM>(params, source, inputs.indices);
   const int count = inputs.count ? *inputs.count : source.width, start = inputs.start ? *inputs.start : 0;
   const RowView view = {0, read_length(source.batch, inputs.length), start, inputs.pages};
   const u32 used = trim_padding(source, inputs.indices, usable_columns(source, view.length, count), view.length, last,

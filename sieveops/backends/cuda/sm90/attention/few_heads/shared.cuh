@@ -9,6 +9,9 @@ constexpr int THREADS = (SCORE_WARPS + VALUE_WARPS + PRODUCERS) * 32;
 constexpr int SCORE_BARRIER = 1, PRODUCER_BARRIER = 2;
 
 constexpr int TILE = 32;
+// Fewer empty tiles take no longer than the search for padding. The producers and the score warps each search for
+// themselves, and come to the same answer.
+constexpr int FEWEST_COLUMNS_TO_TRIM = 9 * TILE;
 constexpr int SLICE_DIM = VALUE_DIM / VALUE_WARPS;
 constexpr int KEY_GROUPS = TILE / 8;
 constexpr int KEY_STEPS = TILE / 16;

@@ -22,7 +22,9 @@ def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
 
 def prepare(call: SparseAttentionCall, shape: Shape, plan: Plan) -> Route | None:
     """What may take the place of `plan` for the call's first `shape.rows` rows."""
-    if call.batch_invariant or call.extra_cache is not None or call.cache.num_pages == 0 or plan.splits > 1:
+    if shape.keys.is_sliced or plan.splits > 1:
+        return None
+    if call.batch_invariant or call.extra_cache is not None or call.cache.num_pages == 0:
         return None
     if call.batch is not None and (call.batch.num_requests == 0 or call.batch.length_limit(call.cache) == 0):
         return None

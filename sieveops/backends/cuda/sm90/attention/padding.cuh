@@ -1,16 +1,13 @@
-// Finds where a row's trailing padding begins, so that it costs no tiles. The producers and the score warps each do so
-// for themselves, and come to the same answer.
+// Finds where a row's trailing padding begins, so that it costs no tiles.
 #pragma once
-#include "sm90/attention/few_heads/shared.cuh"
+#include "sm90/attention/problem.cuh"
 
-// Fewer empty tiles than this take no longer than the search.
-constexpr int FEWEST_TILES_TO_TRIM = 9;
-
-// The position in a row's last column, which is read beside its length, as most rows are full. 0 if the row is not
-// worth trimming.
+// The position in a row's last column, which is read beside its length, as most rows are full. 0 if a block has
+// too few columns for trimming to pay.
+template <int FEWEST_COLUMNS>
 INLINE u32 last_position(const Params& params, const KeySource& source, const int* indices) {
   const int width = source.width;
-  return indices && width >= FEWEST_TILES_TO_TRIM * TILE * params.splits ? indices[width - 1] : 0;
+  return indices && width >= FEWEST_COLUMNS * params.splits ? indices[width - 1] : 0;
 }
 
 // `columns` less the padding. A row that `counts` has shortened is taken at its word. A whole warpgroup calls it.
