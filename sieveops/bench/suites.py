@@ -109,7 +109,7 @@ def _other_widths() -> list[Case]:
             case, label=f"{name}-{'t' if case.is_prefill else 'b'}{case.rows}", baseline=replace(case, backend="triton")
         )
         for name, model in models.items()
-        for case in (*_grid(model, batch=_FEWER_BATCHES), replace(model, rows_each=512))
+        for case in (*_grid(model, batch=_FEWER_BATCHES), replace(model, batch=8, rows_each=512))
     ]
 
 

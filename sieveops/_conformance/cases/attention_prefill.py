@@ -26,6 +26,7 @@ _MIXED: dict[str, Any] = {
     "rows": (1, 1205, 700, 0, 1, 803),
     "padding": 9,
 }
+SHORT_PROMPTS: dict[str, Any] = {"lengths": (120,) * 33, "rows": 120}
 # The formats, heads and rows that reach each prefill route under compute-sanitizer.
 SANITIZED = (("bf16", 8, 1903), ("fp8_ds_mla", 16, 1903), ("fp8_ds_mla", 64, 703), ("fp4_ds_v41", 64, 703))
 
@@ -128,6 +129,7 @@ for format, heads in (("bf16", 8), ("fp8_ds_mla", 16), ("fp8_ds_mla", 64)):
     _add(f"{name}/mixed_batch", neighbours, format=format, heads=heads, sink=True, rope=64, **_MIXED)
     _add(f"{name}/slots_and_counts", neighbours, format=format, heads=heads, slots=True, counts=True)
     _add(f"{name}/packed", neighbours, format=format, heads=heads, kind="packed", lengths=(7000, 9000), rows=1000)
+    _add(f"{name}/short_prompts", neighbours, format=format, heads=heads, **SHORT_PROMPTS)
     _add(f"{name}/nan", _beside_nan, format=format, heads=heads)
     _add(f"{name}/batch_invariant", _invariant, format=format, heads=heads)
     for change in (unsorted, repeats, hole):

@@ -47,6 +47,11 @@ def test_the_sanitizers_cases_reach_the_fast_route(trial, direct_rows, format, h
     assert len(direct_rows(scenes.few_picks(trial, rows, format=format, heads=heads))) < 200
 
 
+@pytest.mark.parametrize(("format", "heads"), [("bf16", 8), ("fp8_ds_mla", 16)])
+def test_short_prompts_share_their_gathers(trial, direct_rows, format, heads):
+    assert len(direct_rows(scenes.neighbours(trial, format=format, heads=heads, **scenes.SHORT_PROMPTS))) < 200
+
+
 def test_independent_picks_go_the_direct_way(trial, direct_rows):
     rows = direct_rows(scenes.neighbours(trial, format="bf16", overlap=0))
     assert rows == list(range(len(rows))) and len(rows) > 1800

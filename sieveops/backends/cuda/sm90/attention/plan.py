@@ -59,6 +59,14 @@ class Shape(NamedTuple):
     may_be_skewed: bool = False  # whether a few rows may have far more keys than the rest
 
 
+class TimeModel(NamedTuple):
+    """The microseconds of an unsplit task."""
+
+    fixed: float
+    per_key: float
+    least: float = 0.0
+
+
 class Plan(NamedTuple):
     """One way to run a shape, and its modelled time."""
 

@@ -4,22 +4,29 @@ from collections.abc import Iterator
 
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
-from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Plan, Shape, kernel_spec, resident_clusters
+from sieveops.backends.cuda.sm90.attention.plan import (
+    MOST_SPLITS,
+    Plan,
+    Shape,
+    TimeModel,
+    kernel_spec,
+    resident_clusters,
+)
 
 _HEADS = 16
 _TILE = 32
 _THREADS = 512
 _SHARED_BYTES = 227 << 10
 _TILE_MICROSECONDS, _TASK_MICROSECONDS = 0.6, 0.5
+_SHORTEST_TASK_MICROSECONDS = 4.0  # a short row leaves no tiles in the pipeline to hide its start and end
 
 
 def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     yield _spec(keys)
 
 
-def time_model(keys: KeyLayout) -> tuple[float, float]:
-    """The microseconds of an unsplit task: a fixed part, and one for each key."""
-    return _TASK_MICROSECONDS, _TILE_MICROSECONDS / _TILE
+def time_model(keys: KeyLayout) -> TimeModel:
+    return TimeModel(_TASK_MICROSECONDS, _TILE_MICROSECONDS / _TILE, _SHORTEST_TASK_MICROSECONDS)
 
 
 def plans(shape: Shape) -> Iterator[Plan]:

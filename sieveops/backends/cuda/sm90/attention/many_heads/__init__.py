@@ -5,7 +5,14 @@ from functools import cache
 
 from sieveops.backends.cuda.jit import KernelSpec
 from sieveops.backends.cuda.sm90.attention.key_layout import KeyLayout
-from sieveops.backends.cuda.sm90.attention.plan import MOST_SPLITS, Plan, Shape, kernel_spec, resident_clusters
+from sieveops.backends.cuda.sm90.attention.plan import (
+    MOST_SPLITS,
+    Plan,
+    Shape,
+    TimeModel,
+    kernel_spec,
+    resident_clusters,
+)
 
 _HEADS = 64
 _TILE = 64
@@ -18,14 +25,13 @@ def variants(keys: KeyLayout) -> Iterator[KernelSpec]:
     yield _spec(keys)
 
 
-def time_model(keys: KeyLayout) -> tuple[float, float]:
-    """The microseconds of an unsplit task: a fixed part, and one for each key."""
-    return _TASK_MICROSECONDS, (2.1 if keys.fp8_dim else 1.6) / _TILE
+def time_model(keys: KeyLayout) -> TimeModel:
+    return TimeModel(_TASK_MICROSECONDS, (2.1 if keys.fp8_dim else 1.6) / _TILE)
 
 
 def plans(shape: Shape) -> Iterator[Plan]:
     spec, head_groups = _spec(shape.keys), -(-shape.heads // _HEADS)
-    clusters, tile_microseconds = shape.rows * head_groups, time_model(shape.keys)[1] * _TILE
+    clusters, tile_microseconds = shape.rows * head_groups, time_model(shape.keys).per_key * _TILE
     for splits in range(1, MOST_SPLITS + 1):
         if resident := resident_clusters(spec, _THREADS, _SHARED_BYTES, splits, shape.partition):
             tiles = -(-shape.columns // (_TILE * splits))

@@ -7,9 +7,9 @@ constexpr int THREADS = 1024;
 
 // The microseconds that a block takes over one task.
 struct TimeModel {
-  float fixed, per_key;
+  float fixed, per_key, least;
 
-  INLINE float of(float keys) const { return fixed + per_key * keys; }
+  INLINE float of(float keys) const { return fmaxf(fixed + per_key * keys, least); }
 };
 
 // For one task of an item. `fast` is infinite for an item that the prefill kernel cannot take.

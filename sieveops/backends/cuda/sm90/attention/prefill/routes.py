@@ -15,7 +15,7 @@ from sieveops.dispatch import SparseAttentionCall
 
 THREADS = 1024  # as in route.cuh
 SCRATCH_BYTES = 256 << 20
-TIME_MODEL = Struct("TimeModel", fixed=F32, per_key=F32)
+TIME_MODEL = Struct("TimeModel", fixed=F32, per_key=F32, least=F32)
 ROUTES = Struct(
     "Routes",
     fast=POINTER,

@@ -76,12 +76,12 @@ class _SharedGather:
         rows_each = _GROUP_HEADS >> self._head_shift
         self._groups = groups = shape.rows // rows_each
         direct, grouped = few_heads.time_model(shape.keys), many_heads.time_model(shape.keys.widened)
-        paying = int(rows_each * shape.columns * direct[1] / grouped[1])
+        paying = int(rows_each * shape.columns * direct.per_key / grouped.per_key)
         most_keys = min(paying, _MOST_KEYS, _UNION_BYTES // _BYTES_A_KEY // max(groups, 1)) // _TILE * _TILE
         self.is_worthwhile = 2 * groups >= plan.blocks and most_keys >= max(shape.columns, _FEWEST_TILES * _TILE)
         self._widening = None
         if shape.keys.fp8_dim:
-            saving = direct[1] / plan.blocks / 4  # sharing typically saves over a quarter
+            saving = direct.per_key / plan.blocks / 4  # sharing typically saves over a quarter
             self._widening = Widening(call, shape, SCRATCH_BYTES - _UNION_BYTES - _LIST_BYTES, saving)
             self.is_worthwhile &= self._widening.is_worthwhile
         if not self.is_worthwhile:

@@ -52,7 +52,8 @@ def prepare(call: SparseAttentionCall, shape: Shape, plan: Plan) -> Route | None
     if plan.spec not in many_heads.variants(shape.keys):
         return None
     wide = shape.keys.widened
-    (_, slow), (_, quick) = models = many_heads.time_model(shape.keys), many_heads.time_model(wide)
+    models = many_heads.time_model(shape.keys), many_heads.time_model(wide)
+    slow, quick = (each.per_key for each in models)
     saving = (slow - quick) * plan.head_groups / plan.blocks
     scratch_bytes = SCRATCH_BYTES - 4 * (_WORKSPACE_WORDS_A_ROW * shape.rows + 4 * THREADS)
     widening = Widening(call, shape, scratch_bytes, saving)
