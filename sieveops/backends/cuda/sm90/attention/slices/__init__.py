@@ -24,7 +24,7 @@ class _Block(NamedTuple):
 # overlap another's turns.
 _BLOCKS = {
     128: (_Block(16, 4, 113 << 10, 0.7, 2.5), _Block(32, 4, 113 << 10, 1.2, 3.0)),
-    1024: (_Block(16, 1, 227 << 10, 1.3, 5.0),),
+    1024: (_Block(16, 1, 227 << 10, 1.7, 5.0),),
 }
 
 
@@ -37,11 +37,12 @@ def plans(shape: Shape) -> Iterator[Plan]:
     gather = shape.rows * shape.columns * 2 * keys.key_dim / (_BYTES_A_MICROSECOND * sms)
     for block in _BLOCKS[keys.value_dim]:
         spec, head_groups = _spec(keys, block), -(-shape.heads // block.heads)
-        threads = 32 * block.teams * keys.value_dim // _SLICE_DIM
+        clusters, threads = shape.rows * head_groups, 32 * block.teams * keys.value_dim // _SLICE_DIM
         for splits in SPLITS:
-            if resident_clusters(spec, threads, block.shared_bytes, splits, shape.partition):
-                blocks, turns = shape.rows * head_groups * splits, -(-shape.columns // (block.teams * _TILE * splits))
-                work = max(turns * block.turn_microseconds * max(blocks / sms, 1), gather)
+            if resident := resident_clusters(spec, threads, block.shared_bytes, splits, shape.partition):
+                blocks, turns = clusters * splits, -(-shape.columns // (block.teams * _TILE * splits))
+                blocks_an_sm = max(blocks / sms, -(-clusters // resident))
+                work = max(turns * block.turn_microseconds * blocks_an_sm, gather)
                 time = 4.0 + work + block.ends_microseconds * blocks / sms
                 yield Plan(time, spec, blocks, threads, block.shared_bytes, head_groups, splits)
         if head_groups == 1:

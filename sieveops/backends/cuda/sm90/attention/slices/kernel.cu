@@ -1,7 +1,8 @@
 // Sparse attention over 16-bit keys whose values are not 512 wide, on mma.sync.
 //
 // Warps have no roles. Each sums a slice of 128 values for all the block's heads, and a team of them covers a key.
-// A team looks up, copies and attends to tiles of its own, and the teams meet at the row's end. Bound by the gather.
+// A team looks up, copies and attends to tiles of its own, and the teams meet at the row's end.
+// Narrow keys are bound by the gather, and wide ones by the steps that a tile takes one after another.
 //
 //   barrier           who arrives                                          who waits
 //   the block's       every thread, with the queries or its sums           every thread
