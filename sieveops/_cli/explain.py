@@ -67,7 +67,8 @@ def _call_of(model: Model, args: argparse.Namespace, hardware: Hardware) -> dict
         call["within"] = ints(sample.rows, model.top_blocks)
     if attends:
         rope = model.dim - model.value_dim
-        call["value_dim"] = max(min(model.value_dim, sample.dim), sample.dim - rope)
+        has_wider_latent = rope and sample.dim > model.dim  # in a model with no rope apart, the excess stands for one
+        call["value_dim"] = sample.dim - rope if has_wider_latent else min(model.value_dim, sample.dim)
         if model.sink:
             call["sink"] = floats(sample.heads)
         if model.window:

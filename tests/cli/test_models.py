@@ -162,6 +162,15 @@ def test_v41s_own_window_format_brings_that_of_its_compressed_rows(cli, asked):
     assert [(each.format, each.extra_cache.format) for each in asked] == [("fp8_ds_v41", "fp4_ds_v41")]
 
 
+@pytest.mark.parametrize(
+    ("model", "dim", "value_dim"),
+    [("glm-5", 512, 512), ("dots3-note", 1088, 1024), ("glm5next", 576, 512), ("deepseek-v4-flash", 576, 512)],
+)
+def test_the_values_of_rows_of_another_width(cli, asked, model, dim, value_dim):
+    cli(f"explain sparse_attention --model {model} --format bf16 --dim {dim}")
+    assert [(each.dim, each.value_dim) for each in asked] == [(dim, value_dim)]
+
+
 def test_warmup_takes_a_config_of_any_shape(cli, tmp_path):
     config = save(tmp_path, GLM | {"num_attention_heads": 3, "kv_lora_rank": 24, "index_head_dim": 80})
     assert "nothing to compile" in cli(f"warmup --model {config} --device cpu")
